@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.measuring import compare, gpu, latency, rate, seconds
-from umekomi_server.model.onednn import OneDnnOps, has_bfloat16
+from umekomi_server.model.loading import has_bfloat16
 from umekomi_server.source import Source
 
 
@@ -101,16 +101,18 @@ def available(arguments, model):
     return {name: start for name, start in found.items() if any(word in name for word in arguments.peer or [""])}
 
 
-def matrix_products(model, client):
+def matrix_products(model, client, precision):
     """The texts a second that the fast type's matrix products would allow if all else were free."""
     config = Source.find(model).config
     width, inner, depth = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
     if gpu():
-        from umekomi_server.model.kernels import TritonOps
+        from umekomi_server.model.gpu_kernels import TritonOps
 
         ops, dtype, rows, wait = TritonOps(torch.device("cuda")), torch.float16, 16_384, torch.cuda.synchronize
     else:
-        dtype = torch.bfloat16 if has_bfloat16() else torch.float32
+        from umekomi_server.model.onednn import OneDnnOps
+
+        dtype = torch.bfloat16 if has_bfloat16() and precision != "float32" else torch.float32
         ops, rows, wait = OneDnnOps(dtype), 1024, lambda: None
     shapes = [(3 * width, width), (width, width), (inner, width), (width, inner)]
     steps = [
@@ -149,7 +151,7 @@ def run(arguments):
             del peers[name]
         client = stack.enter_context(stack.enter_context(workloads.server(arguments)).client())
         ours = f"umekomi, {client.status()['precision']}"
-        limit = matrix_products(model, client)
+        limit = matrix_products(model, client, arguments.precision)
         for kind in ("short", "long"):
             batches = workloads.batches(kind, workloads.bulk_size(kind), arguments.rounds)
             measures = {ours: rate(lambda texts: client.encode(texts, overflow="truncate"))}

@@ -1,17 +1,49 @@
-"""What only large batches on a CPU reach: lanes, and attention as batched products."""
+"""The fast paths on a CPU: lanes, the Numba kernels, and int8."""
+
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import reference
-from support.corpus import LONG, distinct
+from support import checkpoints, reference
+from support.corpus import LONG, SENTENCES, distinct
+from umekomi import SetupError
 from umekomi_server import Embedder
 from umekomi_server.model.batch import Batch, Inputs
 from umekomi_server.model.onednn import OneDnnOps
 from umekomi_server.tokens import WINDOW, as_array
+
+TYPES = st.sampled_from([torch.float32, torch.bfloat16])
+has_vnni = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs a CPU with int8 products")
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def assert_attention_is_softmax(lengths, heads, head, dtype, scale=1, reach=None):
+    tokens = np.concatenate([[WINDOW, *[0] * (length - 1)] for length in lengths]).astype(np.int32)
+    batch, ops = Batch(tokens, 1), OneDnnOps(dtype)
+    qkv = randn(len(tokens) + 3, 3, heads, head)
+    qkv[:, :2] *= scale
+    qkv[len(tokens) :] = float("nan")  # Padding may hold anything.
+    qkv, table = qkv.to(dtype), F.pad(torch.from_numpy(batch.table), (0, 3))
+    got = ops.attention(qkv.flatten(1), Inputs.of(table, batch.lanes[0].runs), heads, reach)
+    assert not got[len(tokens) :].any()
+    for start, length in zip(batch.starts, lengths):
+        query, key, value = qkv[start : start + length].double().permute(1, 2, 0, 3)
+        is_far = (torch.arange(length)[:, None] - torch.arange(length)).abs() > (length if reach is None else reach)
+        weights = (query @ key.mT / head**0.5).masked_fill(is_far, -torch.inf).softmax(2)
+        tolerance = 0.03 if dtype == torch.bfloat16 else 3e-6 * scale**2
+        expected = (weights @ value).transpose(0, 1).flatten(1)
+        torch.testing.assert_close(got[start : start + length].double(), expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("precision", ["float32", "auto"])
@@ -29,15 +61,55 @@ def test_a_batch_in_lanes_gives_each_text_its_own_vectors(tiny, precision):
         torch.set_num_threads(1)
 
 
-@given(st.lists(st.integers(1, 140), min_size=1, max_size=12), st.sampled_from([1, 40]))
-def test_bfloat16_attention_matches_softmax_even_where_scores_are_huge(lengths, scale):
-    tokens = np.concatenate([[WINDOW, *[0] * (length - 1)] for length in lengths]).astype(np.int32)
-    batch, ops = Batch(tokens, 1), OneDnnOps(torch.bfloat16)
-    qkv = torch.randn(ops.rows_for(len(tokens)), 3, 2, 16, generator=torch.Generator().manual_seed(0))
-    qkv[:, :2] *= scale
-    qkv = qkv.bfloat16()
-    got = ops.attention(qkv.flatten(1), Inputs.of(torch.from_numpy(batch.table), batch.lanes[0].runs), heads=2)
-    for start, length in zip(batch.starts, lengths):
-        query, key, value = qkv[start : start + length].double().permute(1, 2, 0, 3)
-        expected = ((query @ key.mT / 4).softmax(2) @ value).transpose(0, 1).flatten(1)
-        torch.testing.assert_close(got[start : start + length].double(), expected, atol=0.05, rtol=0)
+@given(
+    st.lists(st.integers(1, 140), min_size=1, max_size=8),
+    st.sampled_from([26, 32, 64, 96]),
+    TYPES,
+    st.sampled_from([1, 40]),
+    st.none() | st.integers(0, 70),
+)
+def test_attention_matches_softmax_even_where_scores_are_huge(lengths, head, dtype, scale, reach):
+    assert_attention_is_softmax(lengths, 2, head, dtype, scale, reach)
+
+
+@given(st.integers(1, 9), st.sampled_from([32, 312, 768]), TYPES, st.sampled_from([0, 1000]))
+def test_add_norm_matches_layer_norm_even_far_from_zero(rows, width, dtype, offset):
+    (x, residual), (gain, bias) = randn(2, rows, width), randn(2, width)
+    x, residual = x.to(dtype), residual + offset
+    expected = F.layer_norm(x.double() + residual, [width], gain.double(), bias.double(), 1e-5)
+    got = OneDnnOps(dtype).add_norm(gain, bias, 1e-5)(x, residual)
+    torch.testing.assert_close(got.double(), expected, atol=3e-6 * (1 + offset), rtol=0)
+
+
+def test_large_work_is_shared_among_threads_with_the_same_result():
+    x, residual = randn(2, 4099, 768)
+    torch.set_num_threads(3)
+    try:
+        assert_attention_is_softmax([300, 211], 7, 96, torch.float32)
+        got = OneDnnOps(torch.float32).add_norm(torch.ones(768), torch.zeros(768), 1e-5)(x, residual)
+    finally:
+        torch.set_num_threads(1)
+    torch.testing.assert_close(got, F.layer_norm(x + residual, [768]))
+
+
+def test_the_kernels_are_right_on_a_cpu_with_no_wide_registers(tmp_path):
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    program = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "softmax or layer_norm"]
+    assert "2 passed" in subprocess.check_output(program, env=environment, text=True)
+
+
+@has_vnni
+def test_int8_is_near_transformers_and_the_same_in_any_company(tiny):
+    texts = [*SENTENCES, *distinct(120), ""]
+    with Embedder(tiny.folder, precision="int8", device="cpu") as embedder:
+        assert embedder.status()["precision"] == "int8 (oneDNN)"
+        alone, together = embedder.encode(texts[3]), embedder.encode(texts)
+    cosines = reference.cosines(together, tiny.expected(texts))
+    assert np.median(cosines) > 0.999 and cosines.min() > 0.995
+    assert reference.cosines([alone], [together[3]]) > 0.9999
+
+
+def test_int8_is_refused_for_a_model_that_it_was_not_made_for(tmp_path):
+    checkpoints.bert_folder(tmp_path, model_class=transformers.ModernBertModel, pad_token_id=0)
+    with pytest.raises(SetupError, match="int8 is for BERT"):
+        Embedder(tmp_path, precision="int8")

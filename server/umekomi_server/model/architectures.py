@@ -54,7 +54,7 @@ class Bert(Architecture):
 
         def embed(inputs: Inputs, out: Tensor | None) -> Tensor:
             place = places.index_select(0, inputs.segments.add(inputs.positions, alpha=2))
-            return first_norm(words.index_select(0, inputs.ids), place, out)
+            return first_norm(words.index_select(0, inputs.ids).to(ops.stream), place, out)
 
         def layer(name: str) -> Layer:
             parts = [weights.pair(f"{name}.attention.self.{part}", width, width) for part in ("query", "key", "value")]

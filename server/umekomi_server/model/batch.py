@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,12 +23,11 @@ class Inputs(NamedTuple):
     starts: torch.Tensor
     ends: torch.Tensor
     runs: list[tuple[int, int]]  # the length and the number of each run of equally long windows
-    plans: list[Any]  # what attention works out in one layer and keeps for the next
 
     @classmethod
     def of(cls, table: torch.Tensor, runs: list[tuple[int, int]]) -> Inputs:
         ids, segments, positions, starts, ends = table.unbind()
-        return cls(ids, segments, positions, starts, ends, runs, [])
+        return cls(ids, segments, positions, starts, ends, runs)
 
 
 class Lane(NamedTuple):

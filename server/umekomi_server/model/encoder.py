@@ -49,6 +49,7 @@ class PackedEncoder:
     def _lane(self, batch: Batch, lane: Lane, wanted: set[int]) -> dict[int, Tensor]:
         count = lane.end - lane.start
         table = pad(batch.table[:, lane.start : lane.end], np.empty((5, self._ops.rows_for(count)), np.int32))
+        table[3:, :count] -= lane.start  # the windows' bounds
         inputs = Inputs.of(upload(table, self.device), lane.runs)
         x, states = self.architecture.embed(inputs, None), {}
         for number, layer in enumerate(self.architecture.layers[: max(wanted) + 1]):

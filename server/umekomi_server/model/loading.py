@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from umekomi_server.card import Card
-from umekomi_server.model.architectures import architecture_of
+from umekomi_server.model.architectures import Bert, architecture_of
 from umekomi_server.model.encoder import Encoder, PackedEncoder
-from umekomi_server.model.onednn import OneDnnOps, has_bfloat16
 from umekomi_server.model.ops import Ops
 from umekomi_server.model.weights import Weights
 from umekomi_server.source import Source
@@ -31,6 +30,11 @@ def torch_device(name: str) -> torch.device:
     return device
 
 
+def has_bfloat16() -> bool:
+    """Without these instructions oneDNN emulates bfloat16, more slowly than float32."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
 def plain_encoder(source: Source, card: Card, weights: Weights, device: torch.device) -> Encoder:
     return _encoder(source, card, weights, Ops(device), torch.float32)
 
@@ -39,20 +43,28 @@ def fast_encoders(
     source: Source, card: Card, weights: Weights, device: torch.device, precision: str
 ) -> list[Callable[[], Encoder]]:
     """The fastest first. Each may fail to build or to run."""
-    build, is_packed = functools.partial(_encoder, source, card, weights), architecture_of(source.config) is not None
+    build, architecture = functools.partial(_encoder, source, card, weights), architecture_of(source.config)
+    if precision == "int8" and (device.type != "cpu" or architecture is not Bert):
+        raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa on a CPU")
+    # Triton and Numba are each imported only on the device that needs them.
     if device.type == "cuda":
 
         def on_gpu() -> Encoder:
-            from umekomi_server.model.kernels import TritonOps
+            from umekomi_server.model.gpu_kernels import TritonOps
 
             return build(TritonOps(device), torch.float16)
 
         return [on_gpu] if precision == "auto" else []
+    from umekomi_server.model.int8 import Int8Ops
+    from umekomi_server.model.onednn import OneDnnOps
+
     # With ModernBERT in bfloat16 one Japanese text in twenty falls below a cosine of 0.999, which a sample can miss.
     bears_rounding = source.config["model_type"] != "modernbert"
-    types = [torch.bfloat16] if precision == "auto" and has_bfloat16() and bears_rounding else []
-    types += [torch.float32] if is_packed and torch.backends.mkldnn.is_available() else []
-    return [functools.partial(build, OneDnnOps(dtype), dtype) for dtype in types]
+    types = [torch.bfloat16] if precision != "float32" and has_bfloat16() and bears_rounding else []
+    types += [torch.float32] if architecture and torch.backends.mkldnn.is_available() else []
+    choices: list[tuple[Ops, torch.dtype]] = [(Int8Ops(dtype), dtype) for dtype in types[:1] if precision == "int8"]
+    choices += [(OneDnnOps(dtype), dtype) for dtype in types]
+    return [functools.partial(build, *choice) for choice in choices]
 
 
 def dense_layers(source: Source, card: Card) -> tuple[Callable[[np.ndarray], np.ndarray], bytes]:

@@ -24,7 +24,12 @@ from umekomi_shared.errors import ServerError, SetupError
 
 log = logging.getLogger("umekomi")
 # The cosine to float32 that each sentence's vector, and each token's, must reach.
-_PROMISED = {"float32": (0.999999, 0.99999), "float16": (0.9999, 0.999), "bfloat16": (0.999, 0.998)}
+_PROMISED = {
+    "float32": (0.999999, 0.99999),
+    "float16": (0.9999, 0.999),
+    "bfloat16": (0.999, 0.998),
+    "int8": (0.995, 0.9),
+}
 # Settings that change the vectors and that no weight's shape shows.
 _IDENTITY = ("model_type", "num_attention_heads", "n_heads", "hidden_act", "layer_norm_eps", "local_attention")
 
@@ -83,7 +88,7 @@ class Model:
 
     def _sample_vectors(self, encoder: Encoder, sample: np.ndarray) -> list[torch.Tensor]:
         """Those of the sentences and those of the tokens, at the last layer and at the default ones."""
-        batch, depth, places = Batch(sample, encoder.lanes), self.card.depth, np.arange(len(sample))
+        batch, depth, places = Batch(sample, min(1, encoder.lanes)), self.card.depth, np.arange(len(sample))
         layers = sorted({depth - 1, *(layer % depth for layer in self.card.layers)})
         states = encoder.states(batch, layers)
         return [

@@ -1,4 +1,4 @@
-"""The operations on a CPU: oneDNN's matrix products, on weights that are packed once."""
+"""The operations on a CPU: oneDNN's matrix products, on weights that are packed once, and our kernels between them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from umekomi_server.model.attention import LONGEST, ProductAttention
+from umekomi_server.model import cpu_kernels
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.ops import Linear, Ops
-
-
-def has_bfloat16() -> bool:
-    """Without these instructions oneDNN emulates bfloat16, more slowly than float32."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+from umekomi_server.model.jit import cells_of
+from umekomi_server.model.ops import AddNorm, Linear, Ops
+from umekomi_server.model.simd import LANES
 
 
 class OneDnnOps(Ops):
@@ -45,14 +42,27 @@ class OneDnnOps(Ops):
         product = torch.ops.mkldnn._linear_pointwise.default
         return lambda x: product(x.to(dtype), packed, bias, *epilogue)
 
+    def add_norm(self, gain: Tensor, bias: Tensor, eps: float) -> AddNorm:
+        if len(gain) % LANES:
+            return super().add_norm(gain, bias, eps)
+        settings = self.keep(gain).numpy(), self.keep(bias).numpy(), eps
+
+        def apply(x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
+            out = torch.empty_like(residual) if out is None else out
+            cpu_kernels.add_norm(cells_of(x), residual.numpy(), *settings, out.numpy())
+            return out
+
+        return apply
+
     def attention(self, qkv: Tensor, inputs: Inputs, heads: int, reach: int | None = None) -> Tensor:
-        runs, mixed = inputs.runs, None
-        is_worth_it = len(qkv) >= 48 and runs[-1][0] <= LONGEST
-        if qkv.dtype == torch.bfloat16 and reach is None and is_worth_it:
-            if not inputs.plans:
-                inputs.plans.append(ProductAttention(runs, qkv, heads))
-            mixed = inputs.plans[0](qkv)
-        return super().attention(qkv, inputs, heads, reach) if mixed is None else mixed
+        rows, columns = qkv.shape
+        if columns // 3 // heads % LANES:
+            return super().attention(qkv, inputs, heads, reach)
+        out = qkv.new_empty(rows, columns // 3)
+        cpu_kernels.attention(
+            cells_of(qkv), inputs.ends.numpy(), heads, rows if reach is None else reach, cells_of(out)
+        )
+        return out
 
 
 @functools.cache

@@ -17,9 +17,9 @@ from umekomi import ServerError
 from umekomi_server import Embedder
 from umekomi_server.model import loading
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.onednn import OneDnnOps
+from umekomi_server.model.ops import Ops
 
-kernels = pytest.importorskip("umekomi_server.model.kernels")
+gpu_kernels = pytest.importorskip("umekomi_server.model.gpu_kernels")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, on infinities.
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 SHALLOW = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3}
@@ -28,7 +28,7 @@ SHALLOW = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3}
 @pytest.fixture(autouse=True)
 def triton_is_the_fast_path(monkeypatch):
     def fast_encoders(source, card, weights, device, precision):
-        return [lambda: loading._encoder(source, card, weights, kernels.TritonOps(device), torch.float16)]
+        return [lambda: loading._encoder(source, card, weights, gpu_kernels.TritonOps(device), torch.float16)]
 
     monkeypatch.setattr(loading, "fast_encoders", fast_encoders)
 
@@ -54,9 +54,9 @@ def test_padding_stays_finite_and_cannot_reach_a_text():
     qkv = torch.randn(40, 3 * 32, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
     table = torch.zeros(5, 40, dtype=torch.int32, device=DEVICE)
     table[4, :10] = 10
-    assert kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1).isfinite().all()
+    assert gpu_kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1).isfinite().all()
     qkv[10:] = float("inf")
-    got = kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1)[:10]
+    got = gpu_kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1)[:10]
     query, key, value = qkv[:10].double().split(32, 1)
     torch.testing.assert_close(got.double(), (query @ key.T / 32**0.5).softmax(1) @ value, atol=5e-3, rtol=0)
 
@@ -77,12 +77,12 @@ def test_a_poisoned_text_is_computed_in_float32_or_fails_alone_and_spoils_no_nei
 
 
 def test_a_fast_path_that_is_off_or_cannot_run_gives_way_to_float32(tiny, monkeypatch):
-    class Wrong(OneDnnOps):
+    class Wrong(Ops):
         def linear(self, weight, bias, gelu=False):
             return super().linear(weight, bias)
 
     def fast_encoders(source, card, weights, device, precision):
-        return [lambda: 1 / 0, lambda: loading._encoder(source, card, weights, Wrong(torch.float32), torch.float32)]
+        return [lambda: 1 / 0, lambda: loading._encoder(source, card, weights, Wrong(device), torch.float32)]
 
     monkeypatch.setattr(loading, "fast_encoders", fast_encoders)
     with Embedder(tiny.folder) as embedder:

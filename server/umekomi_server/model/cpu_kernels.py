@@ -1,0 +1,129 @@
+"""Numba kernels for what lies between a CPU's matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from umekomi_server.model.jit import kernel, step
+from umekomi_server.model.simd import LANES, ROWS, as_exponent, full, load, paired, product, store, total
+
+_LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
+
+
+@kernel(grain=1 << 20)
+def add_norm(part: int, parts: int, x: Any, residual: Any, gain: Any, bias: Any, eps: float, out: Any) -> None:
+    rows, width = x.shape
+    for row in range(part * rows // parts, (part + 1) * rows // parts):
+        start, sums, squares = row * width, full(0), full(0)
+        for at in range(start, start + width, LANES):
+            value = load(x, at) + load(residual, at)
+            store(out, at, value)
+            sums = sums + value
+        mean = total(sums) / width
+        for at in range(start, start + width, LANES):
+            squares = squares + (load(out, at) - mean) * (load(out, at) - mean)
+        scale = 1 / math.sqrt(total(squares) / width + eps)
+        for at in range(0, width, LANES):
+            store(out, start + at, (load(out, start + at) - mean) * scale * load(gain, at) + load(bias, at))
+
+
+@kernel(grain=1 << 18)
+def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, reach: int, out: Any) -> None:
+    """Each lane takes a query, so that softmax runs down whole vectors."""
+    width, cells, per_cell = out.shape[1], qkv.reshape(-1).view(np.float32), 4 // qkv.itemsize
+    head, row_cells = width // heads, 3 * width // per_cell
+    depth, scale = head // per_cell, math.log2(math.e) / math.sqrt(head)
+    start = 0
+    while start < len(ends) and start < ends[start] <= len(ends):
+        length = ends[start] - start
+        room = (length + ROWS) * LANES
+        queries, scores, values = _scratch(depth * LANES), _scratch(room), _scratch(head // LANES * room)
+        shares = _scratch(LANES)
+        for column in range(part * head, width, parts * head):
+            first = start * 3 * width + column
+            for lane in range(0, head, LANES):
+                _lay_out(qkv, first + 2 * width + lane, 3 * width, length, values[lane // LANES * room :], qkv)
+            for low in range(0, length, LANES):
+                count = min(LANES, length - low)
+                # The keys in reach, from a cell's edge.
+                near, far = max(0, low - reach) // 2 * 2, min(length, low + count + reach)
+                _transpose(cells[first // per_cell + low * row_cells :], row_cells, count, depth, queries)
+                for key in range(near, far, ROWS):
+                    keys = cells[(first + width) // per_cell + key * row_cells :]
+                    for row, score in enumerate(product(keys, (row_cells, 1), far - key, queries, depth, qkv)):
+                        store(scores, (key - near + row) * LANES, score)
+                if reach < length:
+                    _mask(scores, far - near, low - near, reach)
+                store(shares, 0, full(1) / _exponentiate(scores, far - near, scale))
+                steps = _lay_out(scores, 0, LANES, far - near, scores, qkv)
+                for lane in range(0, head, LANES):
+                    own = values[lane // LANES * room + near // per_cell * LANES :]
+                    for query in range(0, count, ROWS):
+                        for row, blend in enumerate(product(scores[query:], (1, LANES), ROWS, own, steps, qkv)):
+                            if query + row < count:
+                                place = (start + low + query + row) * width + column + lane
+                                store(out, place, blend * shares[query + row])
+        start += length
+    out[start:] = 0
+
+
+@step
+def _scratch(size: int) -> Any:
+    """It begins at a cache line."""
+    cells = np.empty(size + 16, np.float32)
+    return cells[-(cells.ctypes.data // 4) & 15 :]
+
+
+@step
+def _transpose(cells: Any, row_cells: int, rows: int, depth: int, out: Any) -> None:
+    for cell in range(depth):
+        store(out, cell * LANES, full(0))
+    for row in range(rows):
+        for cell in range(depth):
+            out[np.uintp(cell * LANES + row)] = cells[np.uintp(row * row_cells + cell)]
+
+
+@step
+def _lay_out(source: Any, first: int, stride: int, count: int, out: Any, like: Any) -> int:
+    """Vectors as cells of the type of `like`, in which `product` runs down them. Returns their depth."""
+    if like.itemsize == 4:
+        for at in range(count):
+            store(out, at * LANES, load(source, first + at * stride))
+        return count
+    for at in range(0, count, 2):
+        second = load(source, first + (at + 1) * stride) if at + 1 < count else full(0)
+        store(out, at // 2 * LANES, paired(load(source, first + at * stride), second))
+    return (count + 1) // 2
+
+
+@step
+def _mask(scores: Any, keys: int, first_query: int, reach: int) -> None:
+    for key in range(keys):
+        distance = load(_LANE_NUMBERS, 0) + (first_query - key)
+        store(scores, key * LANES, load(scores, key * LANES) - max(distance * distance - reach * reach, 0) * 1e30)
+
+
+@step
+def _exponentiate(scores: Any, keys: int, scale: float) -> Any:
+    """The numerators of softmax, in place. Returns its denominators."""
+    best, mass = load(scores, 0), full(0)
+    for at in range(0, keys * LANES, LANES):
+        best = max(best, load(scores, at))
+    for at in range(0, keys * LANES, LANES):
+        weight = _exp2((load(scores, at) - best) * scale)
+        store(scores, at, weight)
+        mass = mass + weight
+    return mass
+
+
+@step
+def _exp2(x: Any) -> Any:
+    """Within 3e-7 for x up to 0. Adding 1.5 * 2**23 rounds to a whole number, and leaves that in the lowest bits."""
+    x, shift = max(x, -127), 1.5 * 2**23 + 127
+    whole = x + shift
+    rest = x - (whole - shift)
+    high_terms = ((rest * 0.0013276471 + 0.0096755413) * rest + 0.0555071327) * rest + 0.2402211972
+    return ((high_terms * rest + 0.6931469671) * rest + 1.0000000717) * as_exponent(whole)

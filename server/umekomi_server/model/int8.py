@@ -1,0 +1,86 @@
+"""Matrix products in int8 on a CPU, for those who trade some accuracy for speed.
+
+Weights have a scale for each output. Inputs are centred and smoothed by channel, and then scaled token by token.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from umekomi_server.model.jit import cells_of, kernel
+from umekomi_server.model.onednn import OneDnnOps
+from umekomi_server.model.ops import Linear
+from umekomi_server.model.simd import LANES, full, largest, load, store
+
+
+class Int8Ops(OneDnnOps):
+    """The first batch sets each product's smoothing for good, so it must be the fixed sample, in one lane."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self.precision = "int8"
+
+    def linear(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
+        if any(size % LANES for size in weight.shape):
+            return super().linear(weight, bias, gelu)
+        pending, product = [weight.float(), bias.float()], []
+
+        def apply(x: Tensor) -> Tensor:
+            if pending:
+                product.append(self._quantized(x.float(), pending.pop(0), pending.pop()))
+            return torch.ops.aten.gelu_(product[0](x)) if gelu else product[0](x)
+
+        return apply
+
+    def _quantized(self, sample: Tensor, weight: Tensor, bias: Tensor) -> Linear:
+        # Half of each channel's spread, on a log scale, moves into the weights (SmoothQuant, Xiao et al. 2023).
+        spread, middle = torch.std_mean(sample, 0)
+        smooth = (spread.clamp(min=spread.median() / 2 + 1e-6) / weight.std(0).clamp(min=1e-5)).sqrt()
+        smoothed = weight * smooth
+        scales = smoothed.abs().amax(1).clamp(min=1e-30) / 127
+        whole = (smoothed / scales[:, None]).round()
+        before = middle.numpy(), (1 / smooth).numpy()
+        after = (whole.sum(1) * scales).numpy(), (bias + weight @ middle).numpy()
+        packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), [512, weight.shape[1]])
+        zeros, product = torch.zeros(len(scales), dtype=torch.long), torch.ops.onednn.qlinear_pointwise.default
+
+        def apply(x: Tensor) -> Tensor:
+            small, ranges = torch.empty_like(x, dtype=torch.uint8), np.empty((len(x), 2), np.float32)
+            _quantize(cells_of(x), *before, ranges, small.numpy())
+            sums = product(small, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
+            out = torch.empty_like(sums, dtype=self._dtype)
+            _restore(sums.numpy(), ranges, *after, cells_of(out))
+            return out
+
+        return apply
+
+
+@kernel(grain=1 << 20)
+def _quantize(part: int, parts: int, x: Any, middle: Any, gain: Any, ranges: Any, out: Any) -> None:
+    """Each row of (x - middle) * gain becomes its lowest value plus a byte times a step. `ranges` gets those two."""
+    rows, width = x.shape
+    for row in range(part * rows // parts, (part + 1) * rows // parts):
+        high, low = full(0), full(0)
+        for at in range(0, width, LANES):
+            value = (load(x, row * width + at) - load(middle, at)) * load(gain, at)
+            high, low = max(high, value), min(low, value)
+        lowest = -largest(low * -1)
+        step = np.float32((largest(high) - lowest) / 255 + 1e-30)
+        ranges[row] = lowest, step
+        for at in range(0, width, LANES):
+            value = (load(x, row * width + at) - load(middle, at)) * load(gain, at)
+            store(out, row * width + at, (value - lowest) * (1 / step) + 0.5)
+
+
+@kernel(grain=1 << 20)
+def _restore(part: int, parts: int, sums: Any, ranges: Any, weight_sums: Any, bias: Any, out: Any) -> None:
+    rows, width = sums.shape
+    for row in range(part * rows // parts, (part + 1) * rows // parts):
+        lowest, step = ranges[row]
+        for at in range(0, width, LANES):
+            shift = load(weight_sums, at) * lowest + load(bias, at)
+            store(out, row * width + at, load(sums, row * width + at) * step + shift)

@@ -1,0 +1,49 @@
+"""Compiling a Numba kernel, and sharing its work among threads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+step = numba.njit(forceinline=True, error_model="numpy")  # for a function that only kernels call
+
+
+def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
+    """For a function that does one `part` of its work, out of `parts`. Callers pass the arguments after those two.
+
+    A thread is woken for each `grain` elements of the first array, up to as many as torch would give the caller.
+    Numba's own threads would abort where two lanes call at once.
+    """
+
+    def compile_kernel(function: Any) -> Callable[..., None]:
+        compiled = numba.njit(function, nogil=True, error_model="numpy")
+        with contextlib.suppress(RuntimeError):  # No folder can be written, so it is compiled at each start.
+            compiled.enable_caching()
+
+        def run(*arguments: Any) -> None:
+            parts = min(arguments[0].size // grain, torch.get_num_threads()) or 1
+            others = [_helpers().submit(compiled, part, parts, *arguments) for part in range(1, parts)]
+            compiled(0, parts, *arguments)
+            for other in others:
+                other.result()
+
+        return run
+
+    return compile_kernel
+
+
+def cells_of(tensor: torch.Tensor) -> np.ndarray:
+    """numpy has no bfloat16."""
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+@functools.cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1024, "umekomi-kernel")  # It starts a thread only when none is idle.

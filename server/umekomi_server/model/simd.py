@@ -1,0 +1,196 @@
+"""A vector of float32 lanes for Numba, which LLVM lowers to the registers of whatever CPU it runs on.
+
+Arrays are indexed as if flat, and nothing checks their bounds. uint16 stands for bfloat16. A cell is 32 bits: one
+float32 or two bfloat16. Numba's cache sees only a kernel's own file, so delete `__pycache__` after a change here.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+# A tile of ROWS vectors fills half of the registers.
+LANES, ROWS = (32, 8) if "+avx512f" in _FEATURES else (16, 4)
+_FLOATS, _INTS, _HALVES = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), ir.IntType(32), ir.IntType(16)))
+_SIXTEEN = _INTS([16] * LANES)
+
+
+class _Vector(types.Type):
+    pass
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Vector) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+_VECTOR = _Vector(f"float32x{LANES}")
+
+
+@intrinsic
+def full(_: Any, number: Any) -> Any:
+    return _VECTOR(types.float32), lambda _, builder, __, values: _spread(builder, values[0])
+
+
+@intrinsic
+def load(_: Any, array: Any, at: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        place = _place(context, builder, array, values)
+        if array.dtype == types.float32:
+            return _read(builder, place, _FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(_read(builder, place, _HALVES), _INTS), _SIXTEEN), _FLOATS)
+
+    return _VECTOR(array, types.intp), build
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, values: Any) -> None:
+        place, lanes = _place(context, builder, array, values), values[2]
+        if array.dtype == types.uint16:
+            lanes = builder.trunc(_rounded(builder, lanes), _HALVES)
+        elif array.dtype == types.uint8:
+            lanes = builder.trunc(builder.fptosi(lanes, _INTS), ir.VectorType(ir.IntType(8), LANES))
+        builder.store(lanes, builder.bitcast(place, lanes.type.as_pointer()), align=1)
+
+    return types.void(array, types.intp, _VECTOR), build
+
+
+@intrinsic
+def paired(_: Any, first: Any, second: Any) -> Any:
+    """Cells that each hold a lane of both vectors, in bfloat16."""
+
+    def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        low, high = (_rounded(builder, value) for value in values)
+        return builder.bitcast(builder.or_(low, builder.shl(high, _SIXTEEN)), _FLOATS)
+
+    return _VECTOR(_VECTOR, _VECTOR), build
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        return _call(builder, name, ir.FloatType(), [ir.FloatType()(0), *values], fastmath=["reassoc"])
+
+    return types.float32(_VECTOR), build
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return _call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), values, fastmath=["nnan"])
+
+    return types.float32(_VECTOR), build
+
+
+@intrinsic
+def as_exponent(_: Any, vector: Any) -> Any:
+    """The powers of two whose exponent fields are the lanes' lowest bits."""
+
+    def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTS), _INTS([23] * LANES)), _FLOATS)
+
+    return _VECTOR(_VECTOR), build
+
+
+@intrinsic
+def product(_: Any, left: Any, steps: Any, rows: Any, right: Any, depth: Any, like: Any) -> Any:
+    """ROWS vectors of a matrix product over `depth` cells, which hold what the array `like` holds.
+
+    `steps` lead through `left` to its next row and its next cell. Past `rows` the last row repeats.
+    `right` has a vector of cells for each step of the depth.
+    """
+    multiply_add = _multiply_add if like.dtype == types.float32 else _multiply_add_pairs
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lefts, rights = (context.make_array(signature.args[at])(context, builder, values[at]).data for at in (0, 3))
+        (row_step, cell_step), count = cgutils.unpack_tuple(builder, values[1]), values[2]
+        number, last = count.type, builder.sub(count, count.type(1))
+        own = [builder.select(builder.icmp_signed("<", number(row), count), number(row), last) for row in range(ROWS)]
+        starts = [builder.gep(lefts, [builder.mul(row, row_step)]) for row in own]
+        sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in starts]
+        with cgutils.for_range(builder, values[4]) as loop:
+            vector = _read(builder, builder.gep(rights, [builder.mul(loop.index, number(LANES))]), _FLOATS)
+            for start, into in zip(starts, sums):
+                cell = _spread(builder, builder.load(builder.gep(start, [builder.mul(loop.index, cell_step)])))
+                builder.store(multiply_add(builder, cell, vector, builder.load(into)), into)
+        return context.make_tuple(builder, signature.return_type, [builder.load(into) for into in sums])
+
+    return types.UniTuple(_VECTOR, ROWS)(
+        left, types.UniTuple(types.intp, 2), types.intp, right, types.intp, like
+    ), build
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, [a, b, sums])
+
+
+def _multiply_add_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    if "+avx512bf16" not in _FEATURES:
+        for part in (lambda x: builder.shl(x, _SIXTEEN), lambda x: builder.and_(x, _INTS([-1 << 16] * LANES))):
+            factors = [builder.bitcast(part(builder.bitcast(x, _INTS)), _FLOATS) for x in (a, b)]
+            sums = _multiply_add(builder, factors[0], factors[1], sums)
+        return sums
+    results = []
+    for first in (0, 16):
+        register = ir.VectorType(ir.IntType(32), 16)(list(range(first, first + 16)))
+        own, *factors = (builder.shuffle_vector(x, x, register) for x in (sums, a, b))
+        factors = [builder.bitcast(x, ir.VectorType(ir.IntType(32), 16)) for x in factors]
+        results.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", own.type, [own, *factors]))
+    return builder.shuffle_vector(*results, _INTS(list(range(LANES))))
+
+
+def _spread(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(_FLOATS(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTS(None))
+
+
+def _place(context: Any, builder: Any, array: Any, values: Any) -> Any:
+    if array.layout != "C":
+        raise TypeError("a kernel's arrays must be contiguous")
+    return builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+
+
+def _read(builder: Any, place: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(place, kind.as_pointer()), align=2)
+
+
+def _rounded(builder: Any, vector: Any) -> Any:
+    """The nearest bfloat16, in the low half of each lane."""
+    return builder.lshr(builder.add(builder.bitcast(vector, _INTS), _INTS([0x8000] * LANES)), _SIXTEEN)
+
+
+def _call(builder: Any, name: str, result: Any, values: list[Any], **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values, **flags)
+
+
+def _define(function: Any, build: Callable[[Any, Any, Any], Any]) -> None:
+    """Let kernels call the function on a vector and a second vector or a number."""
+    type_callable(function)(lambda _: lambda a, b: _VECTOR if a == _VECTOR else None)
+
+    @lower_builtin(function, _Vector, _Vector)
+    @lower_builtin(function, _Vector, types.Number)
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (a, b), kind = values, signature.args[1]
+        return build(
+            builder, a, b if kind == _VECTOR else _spread(builder, context.cast(builder, b, kind, types.float32))
+        )
+
+
+_define(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=["contract"]))
+_define(operator.sub, lambda builder, a, b: builder.fsub(a, b, flags=["contract"]))
+_define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
+_define(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
+_define(max, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+_define(min, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
