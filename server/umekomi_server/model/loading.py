@@ -44,8 +44,9 @@ def fast_encoders(
 ) -> list[Callable[[], Encoder]]:
     """The fastest first. Each may fail to build or to run."""
     build, architecture = functools.partial(_encoder, source, card, weights), architecture_of(source.config)
-    if precision == "int8" and (device.type != "cpu" or architecture is not Bert):
-        raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa on a CPU")
+    # Without VNNI, oneDNN's int8 sums saturate, and are no faster.
+    if precision == "int8" and not (architecture is Bert and device.type == "cpu" and torch.cpu._is_vnni_supported()):
+        raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa, on a CPU with AVX-512 VNNI")
     # Triton and Numba are each imported only on the device that needs them.
     if device.type == "cuda":
 

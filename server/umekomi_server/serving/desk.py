@@ -43,11 +43,7 @@ class Desk:
 
     def read(self) -> None:
         """Only so many at once, so that workers are not kept waiting."""
-        router = self.router
-        for _ in range(64):
-            if not router.has_input:
-                return
-            client, frame = router.receive()
+        for client, frame in self.router.received(64):
             id = 0
             try:
                 request = messages.read_request(frame)

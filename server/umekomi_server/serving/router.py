@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from umekomi_server.settings import Settings
 from umekomi_shared.errors import SetupError
 
 # Plain ints: pyzmq's enums cost a microsecond at each use.
-_MORE, _LAST, _EVENTS, _POLLIN = int(zmq.SNDMORE | zmq.NOBLOCK), int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
+_MORE, _NOW, _EVENTS, _POLLIN = int(zmq.SNDMORE | zmq.NOBLOCK), int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 _LARGE = 1 << 20  # ZeroMQ's own queue counts messages, so larger ones stay charged until it has sent them.
 _DEAF_SECONDS = 120
 
@@ -73,14 +74,15 @@ class Router:
     def is_blocked(self, client: bytes) -> bool:
         return client in self._outboxes or client in self._deaf
 
-    def receive(self) -> tuple[bytes, bytes]:
-        """A client and its message. A request is one frame, so one of several is returned empty."""
-        client, frame = self.socket.recv(), self.socket.recv(copy=False)
-        if not frame.more:
-            return client, frame.bytes
-        while self.socket.recv(copy=False).more:
-            pass
-        return client, b""
+    def received(self, most: int) -> Iterator[tuple[bytes, bytes]]:
+        """Each client and its message. A request is one frame, so one of several is given empty."""
+        receive = self.socket.recv
+        with contextlib.suppress(zmq.Again):  # `has_input` makes system calls, which `recv` mostly doesn't.
+            for _ in range(most if self.has_input else 0):
+                client, frame = receive(_NOW), receive(copy=False)
+                while frame.more and receive(copy=False).more:
+                    pass
+                yield client, b"" if frame.more else frame.bytes
 
     def send(self, client: bytes, frames: Sequence[bytes], chunk: Chunk | None = None) -> None:
         """A chunk's reply is kept until it can go. Any other is only for now: a ping will ask again."""
@@ -126,12 +128,12 @@ class Router:
         else:
             if chunk and chunk.charge > _LARGE and sum(map(len, frames)) > _LARGE:
                 parts = [zmq.Frame(frame, track=True, copy=False) for frame in frames]
-                self.socket.send_multipart(parts, _LAST, copy=False)
+                self.socket.send_multipart(parts, _NOW, copy=False)
                 self._leaving.append((zmq.MessageTracker(*parts), chunk, time.monotonic()))
                 return True
             for frame in frames[:-1]:
                 send(frame, _MORE)
-            send(frames[-1], _LAST)
+            send(frames[-1], _NOW)
         if chunk:
             self._on_sent(chunk)
         return True
