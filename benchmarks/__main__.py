@@ -4,21 +4,24 @@ import os
 
 from benchmarks.measuring import hardware
 
-SUITES = (
-    "peers load interfaces text plumbing footprint growth accuracy training vectors corpus "
-    "resume soak fuzz network chart"
-)
+SUITES = """
+peers load interfaces h100 text plumbing footprint growth accuracy training vectors corpus
+resume soak fuzz network chart
+""".split()
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs the public data in $UMEKOMI_DATA.")
-parser.add_argument("suites", nargs="*", default=["peers"], help=f"of: {SUITES}")
+parser.add_argument("suites", nargs="*", default=["peers"], help="of: " + " ".join(SUITES))
 parser.add_argument("--model", default="mecab", help="mecab or jumanpp for a generated BERT-base, or any real model")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--precision", default="auto")
+parser.add_argument("--int8", action="store_true", help="beside the peers, also time --precision int8")
 parser.add_argument("--peer", action="append", help="only these peers")
 parser.add_argument("--export-python", help="a Python with sentence-transformers[onnx,openvino]")
 parser.add_argument("--infinity", help="the infinity_emb command")
 parser.add_argument("--vectors", help="a real word2vec file, whose neighbours are compared with gensim's")
 arguments = parser.parse_args()
+if strangers := set(arguments.suites) - set(SUITES):
+    parser.error(f"there is no suite {min(strangers)}; choose from {', '.join(SUITES)}")
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 print(hardware(), flush=True)
 for suite in arguments.suites:

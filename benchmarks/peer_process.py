@@ -20,6 +20,8 @@ def main():
     if int(threads):
         torch.set_num_threads(int(threads))
     options = {"dtype": getattr(torch, dtype)} if backend == "torch" else {}
+    if backend == "openvino" and dtype == "float32":  # By itself it takes bfloat16 where the CPU has that.
+        options = {"ov_config": {"INFERENCE_PRECISION_HINT": "f32"}}
     model = SentenceTransformer(name, backend=backend, model_kwargs=options)
     print(0, file=answers)
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -12,12 +13,11 @@ from pathlib import Path
 
 import httpx
 import numpy as np
-import torch
 
 from benchmarks import workloads
+from benchmarks.limit import matrix_products
 from benchmarks.measuring import compare, gpu, latency, rate, seconds
 from umekomi_server.model.loading import has_bfloat16
-from umekomi_server.source import Source
 
 
 class SentenceTransformers:
@@ -49,10 +49,11 @@ class SentenceTransformers:
 class Infinity:
     sizes = (32,)
 
-    def __init__(self, model, command):
+    def __init__(self, model, command, dtype):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         flags = f"v2 --model-id {model} --host 127.0.0.1 --port {port} --engine torch --no-bettertransformer"
+        flags += f" --dtype {dtype} --batch-size {256 if gpu() else 32}"
         environment = os.environ | {"INFINITY_ANONYMOUS_USAGE_STATS": "0", "DO_NOT_TRACK": "1"}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": workloads.scratch()}
         self.children = [subprocess.Popen([command, *flags.split()], env=environment, **quiet)]
@@ -88,52 +89,29 @@ def available(arguments, model):
     if arguments.model == "jumanpp":  # No peer can run it.
         return {}
     found = {"sentence-transformers, defaults": peer("torch", "float32", [32])}
+    may_round = arguments.precision != "float32" and has_bfloat16()
+    fastest = "float16" if gpu() else "bfloat16" if may_round else "float32"
     if gpu():
         found["sentence-transformers, float16"] = peer("torch", "float16", [256, 1024])
         found["sentence-transformers, float16, 12 processes"] = peer("torch", "float16", [128, 512], processes=12)
     else:
-        if has_bfloat16() and arguments.precision != "float32":
-            found["sentence-transformers, bfloat16"] = peer("torch", "bfloat16", [8, 32, 128])
+        found[f"sentence-transformers, {fastest}"] = peer("torch", fastest, [8, 32, 128])
         for backend in ("onnx", "openvino") if arguments.export_python else ():
-            found[f"sentence-transformers, {backend}"] = peer(backend, "float32", [4, 16, 64], arguments.export_python)
+            found[f"sentence-transformers, {backend}"] = peer(backend, fastest, [4, 16, 64], arguments.export_python)
     if arguments.infinity:
-        found["Infinity"] = lambda: Infinity(model, arguments.infinity)
+        found["Infinity"] = lambda: Infinity(model, arguments.infinity, fastest)
     return {name: start for name, start in found.items() if any(word in name for word in arguments.peer or [""])}
 
 
-def matrix_products(model, client, precision):
-    """The texts a second that the fast type's matrix products would allow if all else were free."""
-    config = Source.find(model).config
-    width, inner, depth = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
+def share_of(name):
+    """A peer that is many times slower gets only one part in this many of each batch."""
     if gpu():
-        from umekomi_server.model.gpu_kernels import TritonOps
-
-        ops, dtype, rows, wait = TritonOps(torch.device("cuda")), torch.float16, 16_384, torch.cuda.synchronize
-    else:
-        from umekomi_server.model.onednn import OneDnnOps
-
-        dtype = torch.bfloat16 if has_bfloat16() and precision != "float32" else torch.float32
-        ops, rows, wait = OneDnnOps(dtype), 1024, lambda: None
-    shapes = [(3 * width, width), (width, width), (inner, width), (width, inner)]
-    steps = [
-        (ops.linear(torch.randn(shape) / 30, torch.zeros(shape[0])), torch.randn(rows, shape[1])) for shape in shapes
-    ]
-    steps = [(linear, x.to(ops.device, dtype)) for linear, x in steps]
-    passes = 100 if gpu() else 4
-
-    def forward():
-        for linear, x in steps * depth * passes:
-            linear(x)
-        wait()
-
-    def measure(texts):
-        tokens = np.mean([len(result.ids) for result in client.tokenize(texts[:2000], overflow="truncate")])
-        return rows * passes / seconds(forward) / tokens
-
-    return measure
+        return 2 if "processes" in name else 25
+    return 2 if name.endswith(("Infinity", "defaults")) else 1
 
 
-def at_best_size(peer, sample, share):
+def at_best_size(peer, texts, share):
+    sample = texts[: len(texts) // max(2, share)]
     peer.seconds(sample[: len(sample) // 4], peer.sizes[0])
     size = min(peer.sizes, key=lambda size: peer.seconds(sample, size)) if len(peer.sizes) > 1 else peer.sizes[0]
     return lambda texts: (len(texts) // share) / peer.seconds(texts[: len(texts) // share], size)
@@ -149,21 +127,20 @@ def run(arguments):
         for name in [name for name, peer in peers.items() if not peer.wait_until_ready()]:
             print(f"{name} did not start")
             del peers[name]
-        client = stack.enter_context(stack.enter_context(workloads.server(arguments)).client())
-        ours = f"umekomi, {client.status()['precision']}"
-        limit = matrix_products(model, client, arguments.precision)
+        ours, limits = {}, {}
+        for precision in [arguments.precision, *["int8"] * arguments.int8]:
+            client = stack.enter_context(stack.enter_context(workloads.server(arguments, precision=precision)).client())
+            used = client.status()["precision"].split()[0]
+            ours[f"umekomi, {used}"] = functools.partial(client.encode, overflow="truncate")
+            limits[f"{used} matrix products alone"] = matrix_products(model, client)
         for kind in ("short", "long"):
             batches = workloads.batches(kind, workloads.bulk_size(kind), arguments.rounds)
-            measures = {ours: rate(lambda texts: client.encode(texts, overflow="truncate"))}
-            for name, peer in peers.items():
-                # Peers that are many times slower get a part of each batch.
-                share = (
-                    (2 if "processes" in name else 25) if gpu() else 2 if name.endswith(("Infinity", "defaults")) else 1
-                )
-                measures[name] = at_best_size(peer, batches[0][: len(batches[0]) // max(2, share)], share)
-            medians = compare(f"{kind} texts", measures | {"matrix products alone": limit}, batches)
-            if peers:
-                print(f"  {medians[ours] / max(map(medians.get, peers)):.2f} times the fastest peer")
-        singly = {name: peer.latency for name, peer in peers.items() if "processes" not in name}
-        batches = workloads.batches("short", 200 if gpu() else 40, arguments.rounds)
-        compare("one text", {ours: latency(client.encode), **singly}, batches, "ms")
+            measures = {name: rate(encode) for name, encode in ours.items()}
+            measures |= {name: at_best_size(peer, batches[0], share_of(name)) for name, peer in peers.items()}
+            medians = compare(f"{kind} texts", measures | limits, batches)
+            for name, limit in zip(ours, limits):
+                lead = f"{medians[name] / max(map(medians.get, peers)):.2f} times the fastest peer, " if peers else ""
+                print(f"  {name}: {lead}{medians[name] / medians[limit]:.0%} of the limit")
+        measures = {name: latency(encode) for name, encode in ours.items()}
+        measures |= {name: peer.latency for name, peer in peers.items() if "processes" not in name}
+        compare("one text", measures, workloads.batches("short", 200 if gpu() else 60, arguments.rounds), "ms")

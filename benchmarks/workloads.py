@@ -81,4 +81,4 @@ def model(name):
 
 def server(arguments, name=None, **settings):
     """With all layers run, as the peers run them."""
-    return Server(model(name or arguments.model), pooling_layer=[-1], precision=arguments.precision, **settings)
+    return Server(model(name or arguments.model), pooling_layer=[-1], **{"precision": arguments.precision, **settings})

@@ -17,7 +17,7 @@ from support.corpus import LONG, SENTENCES, distinct
 from umekomi import SetupError
 from umekomi_server import Embedder
 from umekomi_server.model.batch import Batch, Inputs
-from umekomi_server.model.onednn import OneDnnOps
+from umekomi_server.model.cpu.onednn import OneDnnOps
 from umekomi_server.tokens import WINDOW, as_array
 
 TYPES = st.sampled_from([torch.float32, torch.bfloat16])

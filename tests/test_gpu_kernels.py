@@ -19,7 +19,7 @@ from umekomi_server.model import loading
 from umekomi_server.model.batch import Inputs
 from umekomi_server.model.ops import Ops
 
-gpu_kernels = pytest.importorskip("umekomi_server.model.gpu_kernels")
+kernels = pytest.importorskip("umekomi_server.model.gpu.kernels")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, on infinities.
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 SHALLOW = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3}
@@ -28,7 +28,7 @@ SHALLOW = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3}
 @pytest.fixture(autouse=True)
 def triton_is_the_fast_path(monkeypatch):
     def fast_encoders(source, card, weights, device, precision):
-        return [lambda: loading._encoder(source, card, weights, gpu_kernels.TritonOps(device), torch.float16)]
+        return [lambda: loading._encoder(source, card, weights, kernels.TritonOps(device), torch.float16)]
 
     monkeypatch.setattr(loading, "fast_encoders", fast_encoders)
 
@@ -54,9 +54,9 @@ def test_padding_stays_finite_and_cannot_reach_a_text():
     qkv = torch.randn(40, 3 * 32, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
     table = torch.zeros(5, 40, dtype=torch.int32, device=DEVICE)
     table[4, :10] = 10
-    assert gpu_kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1).isfinite().all()
+    assert kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1).isfinite().all()
     qkv[10:] = float("inf")
-    got = gpu_kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1)[:10]
+    got = kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1)[:10]
     query, key, value = qkv[:10].double().split(32, 1)
     torch.testing.assert_close(got.double(), (query @ key.T / 32**0.5).softmax(1) @ value, atol=5e-3, rtol=0)
 

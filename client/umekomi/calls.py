@@ -43,6 +43,7 @@ class Answer:
 
     @cached_property
     def details(self) -> Any:
+        # Tuples are quicker to make. Only a status, which has no texts, reaches the user as it is unpacked.
         return msgpack.unpackb(self.reply.body, use_list=self.texts == 0) if self.reply.body else None
 
 

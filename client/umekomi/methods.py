@@ -89,8 +89,6 @@ def rerank(query: str, texts: Texts, **options: Any) -> Call[list[Ranked]]:
 def neighbors(positive: Texts, negative: Texts = (), top: int = 10, **options: Any) -> Call[list[Neighbor]]:
     """The words nearest to the positive words less the negative ones. `measure` is "cosine" or "3cosmul"."""
     plus, minus = checked_list(positive, False, "positive"), checked_list(negative, False, "negative")
-    if not 0 < len(plus) + len(minus) <= 100:
-        raise InputError("neighbors needs 1 to 100 words")
     return Call.over("neighbors", plus + minus, _read_neighbors, options | {"negatives": len(minus), "top": top})
 
 

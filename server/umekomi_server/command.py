@@ -85,17 +85,15 @@ def _train(arguments: argparse.Namespace) -> None:
     from umekomi_server.training.train import train
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    train(
-        arguments,
-        given_settings(arguments, ModelSettings),
-        TrainingSettings(**given_settings(arguments, TrainingSettings)),
-    )
+    training = TrainingSettings(**given_settings(arguments, TrainingSettings))
+    train(arguments, given_settings(arguments, ModelSettings), training)
 
 
 def _corpus(arguments: argparse.Namespace) -> None:
     from umekomi_server.corpus import embed_corpus
 
     options = given_options(arguments)
+    # --pooling-layer and --pooling-strategy are options here, though `serve` has settings of those names.
     settings = {name: value for name, value in given_settings(arguments, ModelSettings).items() if name in _MODEL_FLAGS}
     own = {name: getattr(arguments, name) for name in ("format", "column", "id_column", "address", "tokenizers")}
     fingerprint = embed_corpus(arguments.files, arguments.output, options=options, **own, **settings)
@@ -121,7 +119,7 @@ def _announcement(settings: Settings, port: int, status: dict[str, Any]) -> str:
         "precision": status["precision"],
     }
     if ports := status["ports"].get("http"):
-        lines["http"] = f"http{'s' if settings.tls_cert else ''}://{Address(settings.host, ports[0])}/"
+        lines["http"] = settings.http_url(settings.host, ports[0]) + "/"
     if ports := status["ports"].get("bert-serving"):
         lines["bert-serving"] = f"port {ports[0]}, port_out {ports[1]}"
     if settings.needs_key:
@@ -134,7 +132,6 @@ def _key(arguments: argparse.Namespace) -> None:
     given = given_settings(arguments, Settings)
     key = Key.load(given.get("key_file", Settings.key_file), arguments.replace)
     host = given.get("host", "0.0.0.0")
-    address = Address(
-        socket.gethostname() if host in ("0.0.0.0", "::") else host, given.get("port", Settings.port), key.for_clients
-    )
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    address = Address(host, given.get("port", Settings.port), key.for_clients)
     print(key.bearer if arguments.http else address.connection_string)

@@ -50,10 +50,7 @@ def family_of(source: Source) -> Family:
         if record["format"] != 1:
             raise SetupError(f"{source.name} was trained by a newer umekomi; upgrade to serve it")
         return Family(record["segmenter"], record["max_length"])
-    if (
-        source.wordpieces
-        and hashlib.sha256("\n".join(source.wordpieces).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY
-    ):
+    if hashlib.sha256("\n".join(source.wordpieces or ()).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY:
         return _KYOTO
     is_from_hub = not Path(source.name).expanduser().exists()
     names = [source.name, source.path, source.config.get("_name_or_path") or ""]

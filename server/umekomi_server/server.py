@@ -37,9 +37,7 @@ class Server:
         self.bert_serving_ports: tuple[int, int] | None = facts["ports"].get("bert-serving")
         self.http_url: str | None = None
         if ports := facts["ports"].get("http"):
-            self.http_url = (
-                f"http{'s' if chosen.tls_cert else ''}://{Address(Address.parse(self.address).host, ports[0])}"
-            )
+            self.http_url = chosen.http_url(Address.parse(self.address).host, ports[0])
 
     def client(self, **options: float) -> BertClient:
         return BertClient(self.address, **options)

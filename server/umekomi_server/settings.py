@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from umekomi_shared.addresses import DEFAULT_PORT, is_loopback
+from umekomi_shared.addresses import DEFAULT_PORT, Address, is_loopback
 from umekomi_shared.errors import SetupError
 
 DEFAULT_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -88,6 +88,9 @@ class Settings(ModelSettings):
     @property
     def needs_key(self) -> bool:
         return self.auth or not (self.no_auth or is_loopback(self.host))
+
+    def http_url(self, host: str, port: int) -> str:
+        return f"http{'s' if self.tls_cert else ''}://{Address(host, port)}"
 
 
 @dataclass(frozen=True)

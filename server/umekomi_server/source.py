@@ -7,7 +7,7 @@ import re
 import zipfile
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 from umekomi_shared.errors import SetupError
 
@@ -42,14 +42,10 @@ class Source:
     def has(self, file: str) -> bool:
         return not self.is_word2vec and (self._root / file).is_file()
 
-    def open(self, file: str) -> IO[bytes]:
+    def read(self, file: str) -> bytes:
         if not self.has(file):
             raise SetupError(f"{self.name} has no {file}")
-        return (self._root / file).open("rb")
-
-    def read(self, file: str) -> bytes:
-        with self.open(file) as stream:
-            return stream.read()
+        return (self._root / file).read_bytes()
 
     def json(self, file: str) -> Any:
         """The file's content, or an empty dict where there is no such file."""

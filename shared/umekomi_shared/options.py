@@ -81,9 +81,9 @@ class Options:
         return msgpack.packb((self.method, {name: getattr(self, name) for name in OPTIONS_OF[self.method]}))
 
 
-def strategy_named(name: Any) -> str:
-    upper = name.upper() if isinstance(name, str) else name
-    chosen = _one_of((*STRATEGIES, *_OTHER_NAMES))("pooling_strategy", upper)
+def _strategy(name: str, value: Any) -> str:
+    upper = value.upper() if isinstance(value, str) else value
+    chosen = _one_of((*STRATEGIES, *_OTHER_NAMES))(name, upper)
     return _OTHER_NAMES.get(chosen, chosen)
 
 
@@ -142,7 +142,7 @@ def _dtype(name: str, value: Any) -> str:
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "pooling_layer": _several(_number(int, -1000, 1000)),
-    "pooling_strategy": lambda _, value: strategy_named(value),
+    "pooling_strategy": _strategy,
     "layer_weights": _several(_number(float, -1000, 1000)),
     "special_tokens": _flag,
     "normalize": _flag,

@@ -57,10 +57,8 @@ def plain(result: Any, of_array: Callable[[np.ndarray], Any]) -> Any:
     """Any method's result as the dicts and lists of JSON."""
     if isinstance(result, np.ndarray):
         return of_array(result)
-    if isinstance(result, list):
-        return (
-            [plain(item, of_array) for item in result] if result and not isinstance(result[0], (str, int)) else result
-        )
+    if isinstance(result, list) and result and not isinstance(result[0], (str, int)):
+        return [plain(item, of_array) for item in result]
     if is_dataclass(result):
         return {name: plain(value, of_array) for name, value in vars(result).items()}
     return result._asdict() if hasattr(result, "_asdict") else result

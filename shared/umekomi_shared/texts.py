@@ -11,6 +11,7 @@ from umekomi_shared.errors import InputError, LimitError
 
 # A str or a pair of them. Under `is_tokenized`, a list of words or a pair of such lists.
 Text = str | list[Any]
+TOO_DEEP = "nested too deeply; the limit is a pair of texts, or of lists of words"
 
 
 def checked(texts: list[Any], is_tokenized: bool) -> list[Text]:
@@ -75,7 +76,7 @@ def _words_or_pair(text: Any) -> Text:
 
 def _string(value: Any, verb: str) -> str:
     if _is_list(value):
-        raise LimitError("is nested too deeply; the limit is a pair of texts, or of lists of words")
+        raise LimitError(f"is {TOO_DEEP}")
     if not isinstance(value, str):
         raise InputError(f"{verb} {_described(value)}; every text must be a str")
     try:

@@ -77,9 +77,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _neighbors(client: BertClient, arguments: argparse.Namespace) -> None:
-    for word, score in client.neighbors(
-        arguments.positive, arguments.negative, arguments.top, measure=arguments.measure
-    ):
+    found = client.neighbors(arguments.positive, arguments.negative, arguments.top, measure=arguments.measure)
+    for word, score in found:
         print(f"{score:.4f}\t{word}")
 
 

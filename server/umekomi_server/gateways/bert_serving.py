@@ -57,9 +57,8 @@ class Gateway:
         with contextlib.suppress(asyncio.CancelledError):
             await reading
         self._is_stopping = True
-        await asyncio.gather(
-            *(task for sender in self._senders.values() for task in sender.requests), return_exceptions=True
-        )
+        unanswered = [task for sender in self._senders.values() for task in sender.requests]
+        await asyncio.gather(*unanswered, return_exceptions=True)
         following.cancel()
         self._replies.context.destroy(linger=2000)
 
@@ -130,9 +129,8 @@ class Gateway:
         if len(body) > self._settings.max_message_bytes:
             raise LimitError.of_message(len(body), self._settings.max_message_bytes, None)
         texts, is_tokenized = forms.texts_from(read_json(body))
-        arrays, tokens = zip(
-            *await self._relay.run(methods.encode_with_tokens(texts, is_tokenized=is_tokenized), identity.hex())
-        )
+        call = methods.encode_with_tokens(texts, is_tokenized=is_tokenized)
+        arrays, tokens = zip(*await self._relay.run(call, identity.hex()))
         array = forms.array_from(arrays, self._settings.max_reply_bytes)
         return [orjson.dumps({"dtype": str(array.dtype), "shape": array.shape, "tokens": tokens}), array]
 

@@ -15,6 +15,7 @@ from umekomi_server.recipe import check_reply
 from umekomi_server.serving.child import receive_setup
 from umekomi_server.serving.link import Link
 from umekomi_server.settings import Settings
+from umekomi_shared.texts import TOO_DEEP
 
 T = TypeVar("T")
 _SMALL_BODY = 4096
@@ -68,6 +69,6 @@ def read_json(body: bytes) -> Any:
     try:
         return json.loads(body)
     except RecursionError:
-        raise LimitError("the JSON is nested too deeply; the limit is a pair of texts, or of lists of words") from None
+        raise LimitError(f"the JSON is {TOO_DEEP}") from None
     except ValueError as error:
         raise InputError(f"the body is not JSON in UTF-8: {error}") from None

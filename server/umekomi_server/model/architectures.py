@@ -47,9 +47,9 @@ class Bert(Architecture):
         positions = table("position", config["max_position_embeddings"]).float()
         positions = positions[config.get("pad_token_id", 1) + 1 if is_roberta else 0 :]
         segments = table("token_type", config.get("type_vocab_size", 2)).float()
-        places = ops.keep(
-            torch.stack([positions + segments[0], positions + segments[:2][-1]], 1).flatten(0, 1), ops.stream
-        )
+        # Row 2 * position + segment holds the sum of those two embeddings.
+        places = torch.stack([positions + segments[0], positions + segments[:2][-1]], 1)
+        places = ops.keep(places.flatten(0, 1), ops.stream)
         first_norm = ops.add_norm(*weights.pair("embeddings.LayerNorm", width), eps)
 
         def embed(inputs: Inputs, out: Tensor | None) -> Tensor:
@@ -102,9 +102,8 @@ class ModernBert(Architecture):
         rotations = {kind: _rotation(_theta(config, kind), card.max_length, heads, width, ops) for kind in set(kinds)}
 
         def norm(name: str) -> Linear:
-            return ops.norm(
-                *weights.pair(name, width, bias=config.get("norm_bias", False)), config.get("norm_eps", 1e-5)
-            )
+            gain, bias = weights.pair(name, width, bias=config.get("norm_bias", False))
+            return ops.norm(gain, bias, config.get("norm_eps", 1e-5))
 
         words = ops.keep(weights.take("embeddings.tok_embeddings.weight", config["vocab_size"], width), ops.lookup)
         first_norm = norm("embeddings.norm")

@@ -46,7 +46,8 @@ class Batch:
         (firsts,) = (tokens & WINDOW).nonzero()
         lengths = np.concatenate([firsts[1:], [count]]) - firsts
         self.tokens, self.lengths = tokens, lengths
-        self.starts = firsts  # where each window lies, in the order given
+        self.firsts = firsts  # where each window begins in `tokens`
+        self.starts = firsts  # and where in `table`
         self._rows: np.ndarray | None = None
         self.lanes = [Lane(0, count, [(count, 1)])]
         if lanes and len(lengths) > 1:

@@ -18,7 +18,7 @@ from umekomi_server.recipe import LOGITS, POOLER
 class Encoder(Protocol):
     device: torch.device
     precision: str
-    lanes: int  # how its batches must be laid out
+    lanes: int  # for `Batch`: how many it can run side by side, or 0 if it takes windows in any order
     has_pooler: bool
 
     def states(self, batch: Batch, wanted: Collection[int]) -> dict[int, Tensor]:
@@ -61,6 +61,4 @@ class PackedEncoder:
     def _head_input(self, batch: Batch, last: Tensor) -> Tensor:
         if not self.architecture.head_reads_mean:
             return last.index_select(0, upload(batch.starts, self.device)).float()
-        return batch.reduced(
-            last, np.arange(len(batch.tokens)), np.cumsum(batch.lengths) - batch.lengths, "mean"
-        ).float()
+        return batch.reduced(last, np.arange(len(batch.tokens)), batch.firsts, "mean").float()

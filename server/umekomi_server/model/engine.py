@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,11 +58,8 @@ class Engine:
         return self.collect(self.launch(works))
 
     def run_chunk(self, recipe: Recipe, pieces: list[Piece]) -> list[bytes | memoryview]:
-        """A chunk's rows, for those who have no scheduler. Each piece is launched before the last is collected."""
-        launches = (self.launch([Work(recipe, piece.tokens, piece.partial)]) for piece in pieces)
-        results = (
-            self.collect(launched)[0] for launched, _ in itertools.pairwise(itertools.chain(launches, [Launched([])]))
-        )
+        """A chunk's rows, for those who have no scheduler."""
+        results = self._overlapped(Work(recipe, piece.tokens, piece.partial) for piece in pieces)
         frames = []
         for (first, is_partial), own in itertools.groupby(pieces, lambda piece: (piece.first, piece.partial)):
             parts = [_unless_error(next(results), first) for _ in own]
@@ -114,6 +111,14 @@ class Engine:
         if np.isfinite(rows).all():
             return rows.tobytes()
         return ServerError(f"has a vector that is not finite as {recipe.options.dtype}", 0)
+
+    def _overlapped(self, works: Iterable[Work]) -> Iterator[Result]:
+        """Each is launched before the one ahead of it is collected."""
+        running = Launched([])
+        for work in works:
+            ahead, running = running, self.launch([work])
+            yield from self.collect(ahead)
+        yield from self.collect(running)
 
     @torch.inference_mode()
     def _launch(self, works: list[Work], encoder: Encoder) -> Launched:

@@ -51,13 +51,13 @@ def fast_encoders(
     if device.type == "cuda":
 
         def on_gpu() -> Encoder:
-            from umekomi_server.model.gpu_kernels import TritonOps
+            from umekomi_server.model.gpu.kernels import TritonOps
 
             return build(TritonOps(device), torch.float16)
 
         return [on_gpu] if precision == "auto" else []
-    from umekomi_server.model.int8 import Int8Ops
-    from umekomi_server.model.onednn import OneDnnOps
+    from umekomi_server.model.cpu.int8 import Int8Ops
+    from umekomi_server.model.cpu.onednn import OneDnnOps
 
     # With ModernBERT in bfloat16 one Japanese text in twenty falls below a cosine of 0.999, which a sample can miss.
     bears_rounding = source.config["model_type"] != "modernbert"
@@ -99,8 +99,8 @@ def _encoder(source: Source, card: Card, weights: Weights, ops: Ops, dtype: torc
         model = architecture(source.config, card, weights, ops)
     except KeyError as error:
         raise SetupError(f"the configuration of {source.name} lacks {error}") from None
-    if ops.device.type == "cuda" and not ops.lanes:
-        from umekomi_server.model.graphs import GraphedEncoder
+    if ops.device.type == "cuda" and ops.bears_capture:
+        from umekomi_server.model.gpu.graphs import GraphedEncoder
 
         return GraphedEncoder(model, ops, card.width)
     return PackedEncoder(model, ops)

@@ -88,10 +88,11 @@ class Model:
 
     def _sample_vectors(self, encoder: Encoder, sample: np.ndarray) -> list[torch.Tensor]:
         """Those of the sentences and those of the tokens, at the last layer and at the default ones."""
-        batch, depth, places = Batch(sample, min(1, encoder.lanes)), self.card.depth, np.arange(len(sample))
+        batch = Batch(sample, min(1, encoder.lanes))  # int8 takes its scales from the first lane that it runs.
+        depth, places = self.card.depth, np.arange(len(sample))
         layers = sorted({depth - 1, *(layer % depth for layer in self.card.layers)})
         states = encoder.states(batch, layers)
         return [
             torch.cat([batch.reduced(states[layer], places, offsets, "mean") for layer in layers]).cpu().double()
-            for offsets in (np.cumsum(batch.lengths) - batch.lengths, places)
+            for offsets in (batch.firsts, places)
         ]

@@ -14,6 +14,7 @@ from umekomi_server.card import Card
 from umekomi_server.model.batch import Batch
 from umekomi_server.model.weights import Weights
 from umekomi_server.recipe import LOGITS
+from umekomi_server.tokens import ID, SECOND
 from umekomi_shared.errors import SetupError
 
 
@@ -50,13 +51,24 @@ def load_transformer(
     return model.eval(), getattr(model.base_model, "pooler", None) is not None and not absent
 
 
+def padded_inputs(
+    tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, model: Any
+) -> tuple[dict[str, Tensor], np.ndarray]:
+    """transformers' inputs for some windows of the tokens, and for each of their cells its place in the tokens."""
+    real = np.arange(lengths.max()) < lengths[:, None]
+    places = (starts[:, None] + np.arange(real.shape[1])) * real
+    given = {"input_ids": np.where(real, tokens[places] & ID, model.config.pad_token_id or 0), "attention_mask": real}
+    if getattr(model.config, "type_vocab_size", 0) > 1:
+        given["token_type_ids"] = real & (tokens[places] & SECOND != 0)
+    return {name: torch.from_numpy(array).to(model.device, torch.long) for name, array in given.items()}, places
+
+
 class PaddedEncoder:
     lanes = 0
 
     def __init__(self, config: dict[str, Any], card: Card, weights: Weights, device: torch.device, dtype: torch.dtype):
         model, self.has_pooler = load_transformer(config, weights, with_head=bool(card.labels))
-        self._model, self._dtype, self._width = model.to(device), dtype, card.width
-        self._pad, self._has_segments = config.get("pad_token_id") or 0, config.get("type_vocab_size", 0) > 1
+        self._model, self._dtype = model.to(device), dtype
         self.device, self.precision = device, f"{str(dtype).removeprefix('torch.')} (transformers)"
         self._base_output: Any = None
         # A classifier doesn't return its encoder's pooler output.
@@ -65,21 +77,17 @@ class PaddedEncoder:
     def states(self, batch: Batch, wanted: Collection[int]) -> dict[int, Tensor]:
         states: dict[int, Tensor] = {}
         for windows in _similar(batch.lengths):
-            real = np.arange(batch.lengths[windows].max()) < batch.lengths[windows, None]
-            places = (batch.starts[windows, None] + np.arange(real.shape[1])) * real
-            given = {"input_ids": np.where(real, batch.table[0][places], self._pad), "attention_mask": real}
-            if self._has_segments:
-                given["token_type_ids"] = batch.table[1][places] * real
-            tensors = {name: torch.from_numpy(array).to(self.device, torch.long) for name, array in given.items()}
+            inputs, places = padded_inputs(batch.tokens, batch.starts[windows], batch.lengths[windows], self._model)
+            real = inputs["attention_mask"].bool()
             with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
-                output = self._model(**tensors, output_hidden_states=True)
+                output = self._model(**inputs, output_hidden_states=True)
             for key in wanted:
                 if key < 0:
                     rows = output.logits if key == LOGITS else self._base_output.pooler_output
                     at, total = windows, len(batch.lengths)
                 else:
-                    rows = output.hidden_states[key + 1][tensors["attention_mask"].bool()]
-                    at, total = places[real], len(batch.tokens)
+                    rows = output.hidden_states[key + 1][real]
+                    at, total = places[real.cpu().numpy()], len(batch.tokens)
                 if key not in states:
                     states[key] = torch.empty(total, rows.shape[1], device=self.device)
                 states[key][torch.from_numpy(at)] = rows.float()

@@ -38,9 +38,8 @@ class Weights:
 
     def pair(self, name: str, *shape: int, bias: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
         """A layer's weight and its bias, which is zero where the model has none."""
-        return self.take(f"{name}.weight", *shape), self.take(f"{name}.bias", shape[0]) if bias else torch.zeros(
-            shape[0]
-        )
+        weight = self.take(f"{name}.weight", *shape)
+        return weight, self.take(f"{name}.bias", shape[0]) if bias else torch.zeros(shape[0])
 
     def check_depth(self, depth: int) -> None:
         beyond = re.compile(rf"\blayers?\.{depth}\.")

@@ -158,9 +158,9 @@ class Crew:
         asked = "cpu" if self._card.is_static else self._settings.device
         found = [f"cuda:{number}" for number in range(gpus)] or ["cpu"]
         self._devices = found if asked == "auto" else asked.split(",")
-        for worker, device in zip(
-            [*self.dispatcher.models, *(self._add("model") for _ in self._devices[1:])], self._devices
-        ):
+        for _ in self._devices[1:]:
+            self._add("model")
+        for worker, device in zip(self.dispatcher.models, self._devices):
             worker.device = device
             worker.budget = pace_of(worker).first_budget
         self._fill_tokenizers()

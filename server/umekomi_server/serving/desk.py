@@ -103,9 +103,8 @@ class Desk:
             raise ServerError(self.outage)
         chunk = Chunk(client, id, caller, options, rows, recipe, time.monotonic())
         is_welcome = self.admits is not None and caller.startswith(self.admits) and not self.router.is_blocked(client)
-        if is_welcome and self.ledger.admit(
-            chunk, min(estimate(len(body), rows, recipe), limits.max_reply_bytes + size)
-        ):
+        charge = min(estimate(len(body), rows, recipe), limits.max_reply_bytes + size)
+        if is_welcome and self.ledger.admit(chunk, charge):
             self.open.setdefault(client, {})[id] = chunk
             self._scheduler.add(chunk, body)
         else:
@@ -115,12 +114,8 @@ class Desk:
     def _attend(self, client: bytes, request: Request) -> None:
         if request.kind == messages.PING:
             held = self.open.get(client, ())
-            self._say(
-                client,
-                messages.PONG,
-                request.id,
-                (self.terms, [id for id in messages.read_ids(request.body) if id not in held]),
-            )
+            lost = [id for id in messages.read_ids(request.body) if id not in held]
+            self._say(client, messages.PONG, request.id, (self.terms, lost))
         elif request.kind == messages.CANCEL:
             self._drop(client, messages.read_ids(request.body))
         elif request.kind == messages.STATUS:

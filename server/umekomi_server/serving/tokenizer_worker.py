@@ -15,6 +15,7 @@ from umekomi_server.source import Source
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_server.tokens import Tokenized
 from umekomi_shared.errors import InputError, LimitError, UmekomiError
+from umekomi_shared.texts import TOO_DEEP
 
 
 def run(link: Link) -> None:
@@ -54,7 +55,7 @@ def read_texts(body: bytes, rows: int) -> list[Any] | UmekomiError:
     try:
         texts = msgpack.unpackb(body, max_map_len=0)
     except msgpack.StackError:
-        return LimitError("the texts are nested too deeply; the limit is a pair of texts, or of lists of words")
+        return LimitError(f"the texts are {TOO_DEEP}")
     except (ValueError, TypeError):
         texts = None
     return texts if type(texts) is list and len(texts) == rows else InputError("the request's texts can't be read")

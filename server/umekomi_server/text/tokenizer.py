@@ -63,9 +63,8 @@ class Tokenizer:
         self.sample = b"".join(self.frame(list(SAMPLES), Recipe(Options("tokenize"), prompt="")))
         entries = sorted(scheme.entries, key=scheme.entries.__getitem__)
         words = [reading.words for reading in self._reader.readings(SAMPLES, False, False)]
-        self.digest = hashlib.sha256(
-            msgpack.packb((entries, self.segmenter, self.normalization, words, self.sample))
-        ).digest()
+        identity = entries, self.segmenter, self.normalization, words, self.sample
+        self.digest = hashlib.sha256(msgpack.packb(identity)).digest()
 
     @property
     def restarts(self) -> int:

@@ -6,12 +6,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from umekomi_server.embedder import Embedder
 from umekomi_server.recipe import Recipe
-from umekomi_server.tokens import ID, SECOND, WINDOW, as_array, in_pieces
+from umekomi_server.tokens import WINDOW, as_array, in_pieces
 from umekomi_server.training.examples import Example
 from umekomi_shared.errors import InputError, UmekomiError
 from umekomi_shared.options import Options
@@ -34,21 +33,6 @@ class Features:
         self.lengths = np.diff(self.starts, append=len(self.tokens))
         self.owners = np.searchsorted(np.cumsum([len(text) // 4 for text in framed]), self.starts, "right")
         self.states = _frozen_output(framed, embedder, recipe, scratch) if frozen else None
-
-    def batch(
-        self, windows: np.ndarray, pad: int, device: torch.device
-    ) -> tuple[dict[str, torch.Tensor], torch.Tensor | None]:
-        """transformers' inputs for these windows, and the frozen layers' output."""
-        real = np.arange(self.lengths[windows].max()) < self.lengths[windows, None]
-        places = (self.starts[windows, None] + np.arange(real.shape[1])) * real
-        tokens = self.tokens[places]
-        given = {
-            "input_ids": np.where(real, tokens & ID, pad),
-            "attention_mask": real,
-            "token_type_ids": tokens & SECOND != 0,
-        }
-        inputs = {name: torch.from_numpy(array).to(device, torch.long) for name, array in given.items()}
-        return inputs, None if self.states is None else torch.from_numpy(self.states[places]).to(device)
 
     def batches(self, size: int, random: np.random.Generator | None = None) -> list[np.ndarray]:
         """Windows of similar length go together, so that little is padding. `random` shuffles them."""

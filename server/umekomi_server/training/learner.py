@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from umekomi_server.model.padded import load_transformer
+from umekomi_server.model.padded import load_transformer, padded_inputs
 from umekomi_server.model.weights import Weights
 from umekomi_server.source import Source
 from umekomi_server.training.features import Features
@@ -23,8 +23,6 @@ class Learner:
         config["label2id"] = {label: number for number, label in enumerate(labels)}
         config["problem_type"] = "single_label_classification"
         self.model = load_transformer(config, Weights(source, source.encoder_folder), True, _HEADS)[0].to(device)
-        self._device, self._pad = device, config.get("pad_token_id") or 0
-        self._has_segments = config.get("type_vocab_size", 0) > 1
         modules = dict(self.model.base_model.named_modules())
         layers = next(
             (found for found in modules.values() if isinstance(found, torch.nn.ModuleList) and len(found) == depth),
@@ -59,9 +57,9 @@ class Learner:
                 raise SetupError("this model's layers can't be frozen apart; pass --train-layers all")
 
     def logits(self, features: Features, windows: np.ndarray) -> torch.Tensor:
-        inputs, self._given = features.batch(windows, self._pad, self._device)
-        if not self._has_segments:
-            del inputs["token_type_ids"]
+        inputs, places = padded_inputs(features.tokens, features.starts[windows], features.lengths[windows], self.model)
+        if features.states is not None:
+            self._given = torch.from_numpy(features.states[places]).to(self.model.device)
         return self.model(**inputs).logits
 
     def snapshot(self) -> dict[str, torch.Tensor]:

@@ -74,9 +74,8 @@ def _fit(
         total = 0.0
         for windows in tqdm(training.batches(settings.batch_size, random), f"epoch {epoch}", leave=False, disable=None):
             logits = learner.logits(training, windows)
-            loss = F.cross_entropy(
-                logits, torch.from_numpy(training.labels[training.owners[windows]]).to(logits.device)
-            )
+            labels = torch.from_numpy(training.labels[training.owners[windows]])
+            loss = F.cross_entropy(logits, labels.to(logits.device))
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umekomi_server.model.jit import cells_of, kernel
-from umekomi_server.model.onednn import OneDnnOps
+from umekomi_server.model.cpu.jit import cells_of, kernel
+from umekomi_server.model.cpu.onednn import OneDnnOps
+from umekomi_server.model.cpu.simd import LANES, full, largest, load, store
 from umekomi_server.model.ops import Linear
-from umekomi_server.model.simd import LANES, full, largest, load, store
 
 
 class Int8Ops(OneDnnOps):
@@ -27,7 +27,7 @@ class Int8Ops(OneDnnOps):
     def linear(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
         if any(size % LANES for size in weight.shape):
             return super().linear(weight, bias, gelu)
-        pending, product = [weight.float(), bias.float()], []
+        pending, product = [weight.float(), bias.float()], []  # The float32 weights go once they are quantized.
 
         def apply(x: Tensor) -> Tensor:
             if pending:
@@ -45,18 +45,24 @@ class Int8Ops(OneDnnOps):
         whole = (smoothed / scales[:, None]).round()
         before = middle.numpy(), (1 / smooth).numpy()
         after = (whole.sum(1) * scales).numpy(), (bias + weight @ middle).numpy()
-        packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), [512, weight.shape[1]])
-        zeros, product = torch.zeros(len(scales), dtype=torch.long), torch.ops.onednn.qlinear_pointwise.default
+        product = byte_product(whole.to(torch.int8), scales)
 
         def apply(x: Tensor) -> Tensor:
             small, ranges = torch.empty_like(x, dtype=torch.uint8), np.empty((len(x), 2), np.float32)
             _quantize(cells_of(x), *before, ranges, small.numpy())
-            sums = product(small, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
+            sums = product(small)
             out = torch.empty_like(sums, dtype=self._dtype)
             _restore(sums.numpy(), ranges, *after, cells_of(out))
             return out
 
         return apply
+
+
+def byte_product(weight: Tensor, scales: Tensor) -> Linear:
+    """From uint8 to float32, through int8 weights with a scale for each output."""
+    packed, zeros = torch.ops.onednn.qlinear_prepack(weight, [512, weight.shape[1]]), torch.zeros(len(scales)).long()
+    product = torch.ops.onednn.qlinear_pointwise.default
+    return lambda x: product(x, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
 
 
 @kernel(grain=1 << 20)

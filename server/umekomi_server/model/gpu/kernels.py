@@ -95,7 +95,7 @@ def _linear_gelu(
 class TritonOps(Ops):
     precision, kernels = "float16", "Triton"
     stream = lookup = torch.float16
-    lanes = 0
+    lanes, bears_capture = 0, True
 
     def linear(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
         weight, bias = self.keep(weight, torch.float16), self.keep(bias, torch.float16)
@@ -109,18 +109,9 @@ class TritonOps(Ops):
             out = weight.new_empty(len(x), inner)
             tile, warps = (128, 8) if len(x) > 512 else (64, 4)
             _linear_gelu[inner // tile, triton.cdiv(len(x), tile)](
-                x.half(),
-                weight,
-                bias,
-                out,
-                len(x),
-                width,
-                inner,
-                tile,
-                32 if width % 64 else 64,
-                num_warps=warps,
-                num_stages=3,
-            )
+                x.half(), weight, bias, out, len(x), width, inner, tile, 32 if width % 64 else 64,
+                num_warps=warps, num_stages=3,
+            )  # fmt: skip
             return out
 
         return apply

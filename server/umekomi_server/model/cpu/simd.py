@@ -126,9 +126,8 @@ def product(_: Any, left: Any, steps: Any, rows: Any, right: Any, depth: Any, li
                 builder.store(multiply_add(builder, cell, vector, builder.load(into)), into)
         return context.make_tuple(builder, signature.return_type, [builder.load(into) for into in sums])
 
-    return types.UniTuple(_VECTOR, ROWS)(
-        left, types.UniTuple(types.intp, 2), types.intp, right, types.intp, like
-    ), build
+    tile, two_steps = types.UniTuple(_VECTOR, ROWS), types.UniTuple(types.intp, 2)
+    return tile(left, two_steps, types.intp, right, types.intp, like), build
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, sums: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from umekomi_server.model.jit import kernel, step
-from umekomi_server.model.simd import LANES, ROWS, as_exponent, full, load, paired, product, store, total
+from umekomi_server.model.cpu.jit import kernel, step
+from umekomi_server.model.cpu.simd import LANES, ROWS, as_exponent, full, load, paired, product, store, total
 
 _LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
 

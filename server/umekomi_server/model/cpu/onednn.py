@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from umekomi_server.model import cpu_kernels
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.jit import cells_of
+from umekomi_server.model.cpu import kernels
+from umekomi_server.model.cpu.jit import cells_of
+from umekomi_server.model.cpu.simd import LANES
 from umekomi_server.model.ops import AddNorm, Linear, Ops
-from umekomi_server.model.simd import LANES
 
 
 class OneDnnOps(Ops):
@@ -49,7 +49,7 @@ class OneDnnOps(Ops):
 
         def apply(x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
             out = torch.empty_like(residual) if out is None else out
-            cpu_kernels.add_norm(cells_of(x), residual.numpy(), *settings, out.numpy())
+            kernels.add_norm(cells_of(x), residual.numpy(), *settings, out.numpy())
             return out
 
         return apply
@@ -59,9 +59,7 @@ class OneDnnOps(Ops):
         if columns // 3 // heads % LANES:
             return super().attention(qkv, inputs, heads, reach)
         out = qkv.new_empty(rows, columns // 3)
-        cpu_kernels.attention(
-            cells_of(qkv), inputs.ends.numpy(), heads, rows if reach is None else reach, cells_of(out)
-        )
+        kernels.attention(cells_of(qkv), inputs.ends.numpy(), heads, rows if reach is None else reach, cells_of(out))
         return out
 
 

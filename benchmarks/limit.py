@@ -1,0 +1,46 @@
+"""The limit: the texts a second that a model's matrix products would allow if all else were free."""
+
+import numpy as np
+import torch
+
+from benchmarks.measuring import gpu, seconds
+from umekomi_server.source import Source
+
+
+def product(shape, precision):
+    """A product with weights of that shape, and an input for it."""
+    weight, bias = torch.randn(shape) / 30, torch.zeros(shape[0])
+    if precision == "int8":
+        from umekomi_server.model.cpu.int8 import byte_product
+
+        return byte_product((1000 * weight).to(torch.int8), bias + 1), torch.randint(256, (1024, shape[1])).byte()
+    dtype = getattr(torch, precision)
+    if gpu():
+        return torch.nn.Linear(*shape[::-1], device="cuda", dtype=dtype), torch.randn(16_384, shape[1]).to(
+            "cuda", dtype
+        )
+    from umekomi_server.model.cpu.onednn import OneDnnOps
+
+    return OneDnnOps(dtype).linear(weight, bias), torch.randn(1024, shape[1]).to(dtype)
+
+
+def matrix_products(model, client):
+    """In the precision of the client's server."""
+    config, precision = Source.find(model).config, client.status()["precision"].split()[0]
+    width, inner, depth = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
+    layer = [
+        product(shape, precision) for shape in [(3 * width, width), (width, width), (inner, width), (width, inner)]
+    ]
+    rows, passes = len(layer[0][1]), 100 if gpu() else 4
+
+    @torch.inference_mode()
+    def forward():
+        for linear, x in layer * depth * passes:
+            out = linear(x)
+        out[0, 0].item()  # waits for a GPU
+
+    def measure(texts):
+        tokens = np.mean([len(result.ids) for result in client.tokenize(texts[:2000], overflow="truncate")])
+        return rows * passes / seconds(forward) / tokens
+
+    return measure
