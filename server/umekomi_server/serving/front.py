@@ -65,7 +65,7 @@ class Front:
         report = self._crew.report()
         return {
             **report,
-            "healthy": report["healthy"] and self._stop_by is None,
+            "healthy": report["healthy"] and desk.admits == "",
             "pid": os.getpid(),
             **self._stats.report(max(1, len(dispatcher.tokenizers) - 1), len(dispatcher.models)),
             "queues": {
