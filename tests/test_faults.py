@@ -1,8 +1,10 @@
 """Real processes, killed, stopped and poisoned."""
 
 import asyncio
+import contextlib
 import itertools
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -244,6 +246,15 @@ def test_no_way_of_stopping_leaves_a_process_or_a_file(tmp_path, jumanpp, how):
     wait_for(lambda: all(map(is_gone, family)))
     assert len(family) >= 5
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048, reason="needs 2,048 descriptors")
+def test_a_program_with_over_a_thousand_open_files_can_start_a_server(tiny):
+    with contextlib.ExitStack() as stack:
+        for _ in range(1100):
+            stack.enter_context(open(os.devnull))
+        with Server(tiny.folder, precision="float32") as server, server.client() as client:
+            assert_same(client.encode(SENTENCES), tiny.expected(SENTENCES))
 
 
 def test_a_failed_start_says_why_in_one_line(tiny, victim, tmp_path):

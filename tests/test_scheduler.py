@@ -140,3 +140,12 @@ def test_an_endless_stream_of_newcomers_does_not_starve_bulk_work():
         tokenized(scheduler, f"newcomer {number}", pieces=1, tokens=20, size=50)
         served.update(task.chunk.caller for task in scheduler.take_pieces(1))
     assert served["bulk"] >= 5
+
+
+def test_a_small_request_asks_for_short_batches_but_the_tail_of_a_bulk_job_does_not():
+    scheduler = Scheduler()
+    scheduler.add(Chunk(b"", 1, "bulk", b"", 1, arrived=1.0), bytes(5000))
+    scheduler.add(Chunk(b"", 2, "bulk", b"", 1, arrived=2.0), bytes(50))
+    assert scheduler.last_hurried < 0
+    scheduler.add(Chunk(b"", 3, "someone else", b"", 1, arrived=3.0), bytes(50))
+    assert scheduler.last_hurried == 3.0

@@ -1,8 +1,9 @@
-"""Fitting the workers to the machine: its usable cores, the number of tokenizers, and their environment."""
+"""Fitting the workers to the machine: its usable cores, the number of tokenizers, their environment and memory."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -16,6 +17,9 @@ FOR_MODEL = FOR_OTHERS | {
     "MALLOC_ARENA_MAX": "1",
     # An idle OpenMP thread would spin for milliseconds on a core that a lane or a tokenizer needs.
     "GOMP_SPINCOUNT": "40000",
+    # oneDNN, and torch in front of it, would each keep the code for 1,024 shapes.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192",
+    "LRU_CACHE_CAPACITY": "192",
 }
 
 
@@ -29,6 +33,12 @@ def usable_cores() -> int:
                 quota, period = map(int, Path(f"/sys/fs/cgroup{level}/cpu.max").read_text().split())
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def release_free_memory() -> None:
+    """glibc keeps what loading a model or a large batch has freed."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def tokenizers_for(gpus: int, segmenter: str) -> int:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from umekomi_server.tokens import ID, SECOND, WINDOW
 
-_SMALLEST_LANE = 400  # tokens; under this, reading the weights once for each lane costs more than lanes save
+_SMALLEST_LANE = 200  # tokens; under this, reading the weights once for each lane costs more than lanes save
 
 
 class Inputs(NamedTuple):

@@ -23,6 +23,7 @@ _CPU, _GPU = Pace(0.2, 1, 256, 4096), Pace(0.007, 2, 8192, 16_384)
 _BULK_BYTES, _LONG_BYTES = 8192, 32_768
 # A batch may pass its budget by half a piece. That makes 16,896 tokens at most: a tile of 128 for each SM of an H100.
 _LARGEST_PIECE = 1024
+_HURRY_SECONDS = 30  # after a small request, in which another is expected
 
 
 def pace_of(worker: Worker) -> Pace:
@@ -54,7 +55,7 @@ class Dispatcher:
                 for worker in self.models:
                     has_room = len(worker.batches) == depth < pace_of(worker).in_flight
                     if has_room and worker.is_ready and not worker.is_late:
-                        self._give(worker, scheduler.take_pieces(worker.budget))
+                        self._give(worker, scheduler.take_pieces(self._budget(worker)))
         if scheduler.unfinished[TOKENIZE]:
             idle = [worker for worker in self.tokenizers if worker.is_ready and not worker.batches]
             # The first tokenizer is kept for small chunks, and for ordinary ones while long texts hold all the others.
@@ -114,6 +115,11 @@ class Dispatcher:
             elif silence > 2 and worker.role == "model" and len(self.models) > 1 and not worker.is_late:
                 worker.is_late = True
                 self._scheduler.offer_again([task for tasks in worker.batches for task in tasks])
+
+    def _budget(self, worker: Worker) -> float:
+        """While nobody sends small requests, batches are twice as long, so that a CPU's lanes come out even."""
+        is_hurried = time.monotonic() < self._scheduler.last_hurried + _HURRY_SECONDS
+        return worker.budget if is_hurried else min(2 * worker.budget, pace_of(worker).most_tokens)
 
     def _give(self, worker: Worker, tasks: list[Task]) -> bool:
         if not tasks:

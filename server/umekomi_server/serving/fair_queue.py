@@ -25,6 +25,9 @@ class FairQueue(Generic[T]):
         self._clock = 0.0
         self._ages = itertools.count()
 
+    def __contains__(self, flow: Hashable) -> bool:
+        return flow in self._flows
+
     def push(self, flow: Hashable, item: T, first: bool = False) -> None:
         items = self._flows.get(flow)
         if items is None:

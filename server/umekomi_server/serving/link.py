@@ -14,11 +14,13 @@ from typing import Any
 
 import msgpack
 
+from umekomi_server.machine import release_free_memory
 from umekomi_shared.errors import UmekomiError
 
 # What a child says, as (kind, content).
 DEVICES, READY, FAILED, AT, DONE = range(5)
 _READ_BYTES = 1 << 20
+_IDLE_SECONDS = 1
 WATCH_SECONDS = 0.002
 
 
@@ -29,6 +31,8 @@ class Link:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._packer, self._unpacker = msgpack.Packer(), _unpacker()
+        self._poll = select.poll()  # `select` can't take a descriptor over 1,023, and a busy front hands those on.
+        self._poll.register(end, select.POLLIN)
         self._fed = self._whole = 0
         self._inbox: deque[Any] = deque()
         self._unsent: deque[memoryview] = deque()
@@ -53,12 +57,14 @@ class Link:
         until = time.monotonic() + WATCH_SECONDS
         while watchful and not self.has_message() and time.monotonic() < until:
             pass
+        if not self.has_message(within=_IDLE_SECONDS):
+            release_free_memory()
         while not self._inbox:
             self._inbox.extend(self.read())
         return self._inbox.popleft()
 
-    def has_message(self) -> bool:
-        if not self._inbox and select.select([self.socket], [], [], 0)[0]:
+    def has_message(self, within: float = 0) -> bool:
+        if not self._inbox and self._poll.poll(1000 * within):
             self._inbox.extend(self.read())
         return bool(self._inbox)
 

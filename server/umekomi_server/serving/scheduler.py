@@ -71,9 +71,12 @@ class Scheduler:
         self._small_texts: FairQueue[Task] = FairQueue()  # They have a tokenizer of their own, and any idle one.
         self.finished: list[Chunk] = []
         self.unfinished = [0, 0]  # the cost of the tasks at each stage
+        self.last_hurried = -math.inf  # when a small chunk last came that was not the tail of a bulk job
 
     def add(self, chunk: Chunk, body: bytes) -> None:
         chunk.is_small = len(body) <= SMALL_BYTES
+        if chunk.is_small and (bulk := (chunk.caller, False)) not in self._pieces and bulk not in self._bulk_texts:
+            self.last_hurried = chunk.arrived
         self._create(Task(chunk, TOKENIZE, body, len(body)))
 
     def take_texts(self, budget: float, small: bool, largest: float = math.inf) -> list[Task]:

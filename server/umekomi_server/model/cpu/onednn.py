@@ -15,6 +15,9 @@ from umekomi_server.model.cpu.jit import cells_of
 from umekomi_server.model.cpu.simd import LANES
 from umekomi_server.model.ops import AddNorm, Linear, Ops
 
+# oneDNN compiles code for each shape that it meets, at a millisecond and a megabyte or two apiece.
+_STEPS = [(32, 2), (128, 8), (384, 16), (1024, 32), (2048, 64)]
+
 
 class OneDnnOps(Ops):
     """LayerNorm and the residual stream stay in float32."""
@@ -31,8 +34,7 @@ class OneDnnOps(Ops):
             self.side_by_side = _lane_threads(self.lanes, threads).map
 
     def rows_for(self, tokens: int) -> int:
-        # oneDNN compiles code for each shape that it meets, at a millisecond and a megabyte or two apiece.
-        step = 2 if tokens <= 32 else 8 if tokens <= 128 else 32 if tokens <= 1024 else 64 if tokens <= 2048 else 128
+        step = next((step for most, step in _STEPS if tokens <= most), 128)
         return -(-tokens // step) * step
 
     def linear(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
