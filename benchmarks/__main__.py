@@ -2,7 +2,7 @@ import argparse
 import importlib
 import os
 
-from benchmarks.measuring import hardware
+from benchmarks.measuring import gpu, hardware
 
 SUITES = """
 peers load interfaces h100 text plumbing footprint growth accuracy training vectors corpus
@@ -22,6 +22,8 @@ parser.add_argument("--vectors", help="a real word2vec file, whose neighbours ar
 arguments = parser.parse_args()
 if strangers := set(arguments.suites) - set(SUITES):
     parser.error(f"there is no suite {min(strangers)}; choose from {', '.join(SUITES)}")
+if arguments.int8 and gpu():
+    parser.error("--int8 is for a CPU")
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 print(hardware(), flush=True)
 for suite in arguments.suites:

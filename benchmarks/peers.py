@@ -89,8 +89,8 @@ def available(arguments, model):
     if arguments.model == "jumanpp":  # No peer can run it.
         return {}
     found = {"sentence-transformers, defaults": peer("torch", "float32", [32])}
-    may_round = arguments.precision != "float32" and has_bfloat16()
-    fastest = "float16" if gpu() else "bfloat16" if may_round else "float32"
+    fastest = "float16" if gpu() else "bfloat16" if has_bfloat16() else "float32"
+    fastest = "float32" if arguments.precision == "float32" else fastest
     if gpu():
         found["sentence-transformers, float16"] = peer("torch", "float16", [256, 1024])
         found["sentence-transformers, float16, 12 processes"] = peer("torch", "float16", [128, 512], processes=12)

@@ -1,11 +1,13 @@
 """The fast paths on a CPU: lanes, the Numba kernels, and int8."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
@@ -14,8 +16,8 @@ from hypothesis import strategies as st
 
 from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES, distinct
-from umekomi import SetupError
-from umekomi_server import Embedder
+from umekomi import ServerError, SetupError
+from umekomi_server import Embedder, Server
 from umekomi_server.model.batch import Batch, Inputs
 from umekomi_server.model.cpu.onednn import OneDnnOps
 from umekomi_server.tokens import WINDOW, as_array
@@ -107,6 +109,43 @@ def test_int8_is_near_transformers_and_the_same_in_any_company(tiny):
     cosines = reference.cosines(together, tiny.expected(texts))
     assert np.median(cosines) > 0.999 and cosines.min() > 0.995
     assert reference.cosines([alone], [together[3]]) > 0.9999
+
+
+@pytest.mark.parametrize("precision", ["float32", "auto", pytest.param("int8", marks=has_vnni)])
+@pytest.mark.parametrize("strategy", ["CLS", "REDUCE_MAX"])
+def test_no_precision_hides_a_value_that_is_not_finite(tmp_path, precision, strategy):
+    model = checkpoints.bert_folder(tmp_path)
+    entries, table = checkpoints.vocabulary(), model.embeddings.word_embeddings.weight.data
+    table[entries.index("毒")] *= 1e7  # too large for the float16 table alone
+    table[entries.index("死")] = float("nan")
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with Embedder(tmp_path, precision=precision, device="cpu", pooling_strategy=strategy) as embedder:
+        expected = reference.pooled(reference.outputs(model, embedder.tokenize("毒").ids), strategy=strategy)
+        reference.assert_same([embedder.encode("毒")], [expected])
+        with pytest.raises(ServerError, match=r"texts\[1\] has a vector that is not finite"):
+            embedder.encode(["猫", "死"])
+
+
+def test_a_damaged_kernel_cache_is_made_again(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    for _ in range(2):
+        with Server(tiny.folder, precision="float32", device="cpu") as server, server.client() as client:
+            assert client.status()["precision"] == "float32 (oneDNN)"
+        indexes = list(tmp_path.rglob("*.nbi"))
+        assert indexes and all(index.stat().st_size > 100 for index in indexes)
+        for index in indexes:
+            os.truncate(index, 40)
+
+
+def test_a_forked_embedder_refuses_instead_of_hanging(embedder):
+    def use():
+        with pytest.raises(SetupError, match="after a fork"):
+            embedder.encode("猫")
+
+    child = multiprocessing.get_context("fork").Process(target=use)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_int8_is_refused_for_a_model_that_it_was_not_made_for(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Generator
@@ -47,12 +48,14 @@ class Embedder(BlockingMethods):
                 raise
         self.engine, self.recipe = Engine(loaded), cookbook(card)
         self.fingerprint = identity.fingerprint(card, self.tokenizer.digest, loaded.digest)
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
 
     def close(self) -> None:
         self.tokenizer.close()
 
     def _answers(self, call: Call[Any]) -> Generator[Answer]:
+        if os.getpid() != self._pid:  # Its threads are gone, and torch would wait for them for ever.
+            raise SetupError("an Embedder can't be used after a fork; spawn the processes, or share a Server")
         if call.options.method == "status":
             yield Answer(Reply(messages.ANSWER, 0, body=msgpack.packb(self._status())), (), "", 0)
             return

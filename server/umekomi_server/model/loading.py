@@ -47,25 +47,17 @@ def fast_encoders(
     # Without VNNI, oneDNN's int8 sums saturate, and are no faster.
     if precision == "int8" and not (architecture is Bert and device.type == "cpu" and torch.cpu._is_vnni_supported()):
         raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa, on a CPU with AVX-512 VNNI")
-    # Triton and Numba are each imported only on the device that needs them.
     if device.type == "cuda":
+        return [lambda: build(_gpu_ops(device), torch.float16)] if precision == "auto" else []
 
-        def on_gpu() -> Encoder:
-            from umekomi_server.model.gpu.kernels import TritonOps
-
-            return build(TritonOps(device), torch.float16)
-
-        return [on_gpu] if precision == "auto" else []
-    from umekomi_server.model.cpu.int8 import Int8Ops
-    from umekomi_server.model.cpu.onednn import OneDnnOps
+    def on_cpu(dtype: torch.dtype, is_int8: bool = False) -> Callable[[], Encoder]:
+        return lambda: build(_cpu_ops(dtype, is_int8) if architecture else Ops(device), dtype)
 
     # With ModernBERT in bfloat16 one Japanese text in twenty falls below a cosine of 0.999, which a sample can miss.
     bears_rounding = source.config["model_type"] != "modernbert"
     types = [torch.bfloat16] if precision != "float32" and has_bfloat16() and bears_rounding else []
     types += [torch.float32] if architecture and torch.backends.mkldnn.is_available() else []
-    choices: list[tuple[Ops, torch.dtype]] = [(Int8Ops(dtype), dtype) for dtype in types[:1] if precision == "int8"]
-    choices += [(OneDnnOps(dtype), dtype) for dtype in types]
-    return [functools.partial(build, *choice) for choice in choices]
+    return [*(on_cpu(dtype, is_int8=True) for dtype in types[:1] if precision == "int8"), *map(on_cpu, types)]
 
 
 def dense_layers(source: Source, card: Card) -> tuple[Callable[[np.ndarray], np.ndarray], bytes]:
@@ -86,6 +78,19 @@ def dense_layers(source: Source, card: Card) -> tuple[Callable[[np.ndarray], np.
         return functools.reduce(lambda x, layer: layer(x), layers, torch.tensor(rows)).numpy()
 
     return apply, digest
+
+
+def _gpu_ops(device: torch.device) -> Ops:
+    from umekomi_server.model.gpu.kernels import TritonOps  # Only a GPU needs Triton, and only a CPU Numba.
+
+    return TritonOps(device)
+
+
+def _cpu_ops(dtype: torch.dtype, is_int8: bool) -> Ops:
+    from umekomi_server.model.cpu.int8 import Int8Ops
+    from umekomi_server.model.cpu.onednn import OneDnnOps
+
+    return Int8Ops(dtype) if is_int8 else OneDnnOps(dtype)
 
 
 def _encoder(source: Source, card: Card, weights: Weights, ops: Ops, dtype: torch.dtype) -> Encoder:

@@ -75,7 +75,7 @@ class Scheduler:
 
     def add(self, chunk: Chunk, body: bytes) -> None:
         chunk.is_small = len(body) <= SMALL_BYTES
-        if chunk.is_small and (bulk := (chunk.caller, False)) not in self._pieces and bulk not in self._bulk_texts:
+        if chunk.is_small and not self._has_bulk_work(chunk.caller):
             self.last_hurried = chunk.arrived
         self._create(Task(chunk, TOKENIZE, body, len(body)))
 
@@ -157,6 +157,9 @@ class Scheduler:
             if task.siblings:
                 task.siblings.partials.clear()
         chunk.tasks = []
+
+    def _has_bulk_work(self, caller: str) -> bool:
+        return (caller, False) in self._pieces or (caller, False) in self._bulk_texts
 
     def _take(self, queue: FairQueue[Task], budget: float) -> list[Task]:
         """The next batch, of about the budget's cost. Small work doesn't wait for bulk work behind it."""

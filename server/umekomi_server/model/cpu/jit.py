@@ -11,8 +11,25 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.core.caching import FunctionCache
 
-step = numba.njit(forceinline=True, error_model="numpy")  # for a function that only kernels call
+inlined = numba.njit(forceinline=True, error_model="numpy")  # for a function that only kernels call
+
+
+class _Cache(FunctionCache):
+    """A damaged file or a full disk costs a compilation, and not the kernel."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *entry: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(*entry)
 
 
 def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
@@ -25,7 +42,7 @@ def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
     def compile_kernel(function: Any) -> Callable[..., None]:
         compiled = numba.njit(function, nogil=True, error_model="numpy")
         with contextlib.suppress(RuntimeError):  # No folder can be written, so it is compiled at each start.
-            compiled.enable_caching()
+            compiled._cache = _Cache(function)
 
         def run(*arguments: Any) -> None:
             parts = min(arguments[0].size // grain, torch.get_num_threads()) or 1

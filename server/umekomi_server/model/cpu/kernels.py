@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from umekomi_server.model.cpu.jit import kernel, step
+from umekomi_server.model.cpu.jit import inlined, kernel
 from umekomi_server.model.cpu.simd import LANES, ROWS, as_exponent, full, load, paired, product, store, total
 
 _LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
@@ -32,52 +32,64 @@ def add_norm(part: int, parts: int, x: Any, residual: Any, gain: Any, bias: Any,
 
 @kernel(grain=1 << 18)
 def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, reach: int, out: Any) -> None:
-    """Each lane takes a query, so that softmax runs down whole vectors."""
-    width, cells, per_cell = out.shape[1], qkv.reshape(-1).view(np.float32), 4 // qkv.itemsize
-    head, row_cells = width // heads, 3 * width // per_cell
-    depth, scale = head // per_cell, math.log2(math.e) / math.sqrt(head)
-    start = 0
+    """Queries go LANES at a time, one in each place of a vector, so that softmax runs down whole vectors."""
+    width, per_cell = out.shape[1], 4 // qkv.itemsize
+    head, start = width // heads, 0
     while start < len(ends) and start < ends[start] <= len(ends):
-        length = ends[start] - start
-        room = (length + ROWS) * LANES
-        queries, scores, values = _scratch(depth * LANES), _scratch(room), _scratch(head // LANES * room)
+        window, length = qkv[start : ends[start]], ends[start] - start
+        # Scores have a vector for each key. So have values, in a strip for each LANES of a head's columns.
+        strip = (length + ROWS) * LANES
+        queries, scores, values = _scratch(head * LANES), _scratch(strip), _scratch(head // LANES * strip)
         shares = _scratch(LANES)
         for column in range(part * head, width, parts * head):
-            first = start * 3 * width + column
-            for lane in range(0, head, LANES):
-                _lay_out(qkv, first + 2 * width + lane, 3 * width, length, values[lane // LANES * room :], qkv)
-            for low in range(0, length, LANES):
-                count = min(LANES, length - low)
-                # The keys in reach, from a cell's edge.
-                near, far = max(0, low - reach) // 2 * 2, min(length, low + count + reach)
-                _transpose(cells[first // per_cell + low * row_cells :], row_cells, count, depth, queries)
-                for key in range(near, far, ROWS):
-                    keys = cells[(first + width) // per_cell + key * row_cells :]
-                    for row, score in enumerate(product(keys, (row_cells, 1), far - key, queries, depth, qkv)):
-                        store(scores, (key - near + row) * LANES, score)
+            for at in range(0, head, LANES):
+                _lay_out(window, 2 * width + column + at, 3 * width, length, values[at // LANES * strip :], qkv)
+            for first in range(0, length, LANES):
+                count = min(LANES, length - first)
+                near, far = max(0, first - reach) // 2 * 2, min(length, first + count + reach)  # from a cell's edge
+                _score(window[first : first + count], window[near:far], column, head, queries, scores)
                 if reach < length:
-                    _mask(scores, far - near, low - near, reach)
-                store(shares, 0, full(1) / _exponentiate(scores, far - near, scale))
-                steps = _lay_out(scores, 0, LANES, far - near, scores, qkv)
-                for lane in range(0, head, LANES):
-                    own = values[lane // LANES * room + near // per_cell * LANES :]
-                    for query in range(0, count, ROWS):
-                        for row, blend in enumerate(product(scores[query:], (1, LANES), ROWS, own, steps, qkv)):
-                            if query + row < count:
-                                place = (start + low + query + row) * width + column + lane
-                                store(out, place, blend * shares[query + row])
+                    _mask(scores, far - near, first - near, reach)
+                store(shares, 0, full(1) / _exponentiate(scores, far - near, math.log2(math.e) / math.sqrt(head)))
+                depth = _lay_out(scores, 0, LANES, far - near, scores, qkv)  # It never writes ahead of its reading.
+                rows = out[start + first : start + first + count]
+                for at in range(0, head, LANES):
+                    in_reach = values[at // LANES * strip + near // per_cell * LANES :]
+                    _blend(scores, shares, in_reach, depth, rows, column + at)
         start += length
     out[start:] = 0
 
 
-@step
+@inlined
+def _score(asking: Any, asked: Any, column: int, head: int, queries: Any, out: Any) -> None:
+    """One head's products of the queries in some rows of qkv with the keys in others."""
+    per_cell, width = 4 // asking.itemsize, asking.shape[1] // 3
+    row_cells, depth = 3 * width // per_cell, head // per_cell
+    _transpose(asking.reshape(-1).view(np.float32)[column // per_cell :], row_cells, len(asking), depth, queries)
+    keys = asked.reshape(-1).view(np.float32)[(width + column) // per_cell :]
+    for key in range(0, len(asked), ROWS):
+        tile = product(keys[key * row_cells :], (row_cells, 1), len(asked) - key, queries, depth, asked)
+        for row, score in enumerate(tile):
+            store(out, (key + row) * LANES, score)
+
+
+@inlined
+def _blend(weights: Any, shares: Any, values: Any, depth: int, out: Any, column: int) -> None:
+    """LANES columns of each query's weighted mean of the values."""
+    for query in range(0, len(out), ROWS):
+        for row, blend in enumerate(product(weights[query:], (1, LANES), ROWS, values, depth, out)):
+            if query + row < len(out):
+                store(out, (query + row) * out.shape[1] + column, blend * shares[query + row])
+
+
+@inlined
 def _scratch(size: int) -> Any:
     """It begins at a cache line."""
     cells = np.empty(size + 16, np.float32)
     return cells[-(cells.ctypes.data // 4) & 15 :]
 
 
-@step
+@inlined
 def _transpose(cells: Any, row_cells: int, rows: int, depth: int, out: Any) -> None:
     for cell in range(depth):
         store(out, cell * LANES, full(0))
@@ -86,7 +98,7 @@ def _transpose(cells: Any, row_cells: int, rows: int, depth: int, out: Any) -> N
             out[np.uintp(cell * LANES + row)] = cells[np.uintp(row * row_cells + cell)]
 
 
-@step
+@inlined
 def _lay_out(source: Any, first: int, stride: int, count: int, out: Any, like: Any) -> int:
     """Vectors as cells of the type of `like`, in which `product` runs down them. Returns their depth."""
     if like.itemsize == 4:
@@ -99,14 +111,14 @@ def _lay_out(source: Any, first: int, stride: int, count: int, out: Any, like: A
     return (count + 1) // 2
 
 
-@step
+@inlined
 def _mask(scores: Any, keys: int, first_query: int, reach: int) -> None:
     for key in range(keys):
         distance = load(_LANE_NUMBERS, 0) + (first_query - key)
         store(scores, key * LANES, load(scores, key * LANES) - max(distance * distance - reach * reach, 0) * 1e30)
 
 
-@step
+@inlined
 def _exponentiate(scores: Any, keys: int, scale: float) -> Any:
     """The numerators of softmax, in place. Returns its denominators."""
     best, mass = load(scores, 0), full(0)
@@ -119,7 +131,7 @@ def _exponentiate(scores: Any, keys: int, scale: float) -> Any:
     return mass
 
 
-@step
+@inlined
 def _exp2(x: Any) -> Any:
     """Within 3e-7 for x up to 0. Adding 1.5 * 2**23 rounds to a whole number, and leaves that in the lowest bits."""
     x, shift = max(x, -127), 1.5 * 2**23 + 127

@@ -1,4 +1,4 @@
-"""A vector of float32 lanes for Numba, which LLVM lowers to the registers of whatever CPU it runs on.
+"""A vector of LANES float32 numbers for Numba, which LLVM lowers to the registers of whatever CPU it runs on.
 
 Arrays are indexed as if flat, and nothing checks their bounds. uint16 stands for bfloat16. A cell is 32 bits: one
 float32 or two bfloat16. Numba's cache sees only a kernel's own file, so delete `__pycache__` after a change here.
