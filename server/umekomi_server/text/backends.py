@@ -34,7 +34,14 @@ def own(source: Source) -> Tokenizer:
     converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not hasattr(converted, "backend_tokenizer"):
         raise SetupError(f"the tokenizer of {source.name}, {type(converted).__name__}, is not supported")
-    return converted.backend_tokenizer
+    backend = converted.backend_tokenizer
+    # Some releases of transformers drop SentencePiece's normalising, which turns wide letters into [UNK].
+    if (file := folder / converted.vocab_files_names.get("vocab_file", "")).suffix == ".model" and file.is_file():
+        charsmap = _sentencepiece_proto(file.read_bytes()).normalizer_spec.precompiled_charsmap
+        if charsmap and "Precompiled" not in repr(backend.normalizer):
+            steps = [backend.normalizer, normalizers.Precompiled(charsmap)]
+            backend.normalizer = normalizers.Sequence(list(filter(None, steps)))
+    return backend
 
 
 def japanese(source: Source, entries: dict[str, int] | None = None) -> Tokenizer:
@@ -86,10 +93,14 @@ def make_literal(backend: Tokenizer) -> None:
         backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), apart])
 
 
-def _sentencepiece(source: Source) -> Tokenizer:
+def _sentencepiece_proto(data: bytes) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(source.read(source.encoder_folder + "spiece.model"))  # type: ignore[attr-defined]
+    return sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
+
+
+def _sentencepiece(source: Source) -> Tokenizer:
+    proto = _sentencepiece_proto(source.read(source.encoder_folder + "spiece.model"))
     if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise SetupError(f"spiece.model of {source.name} is not a unigram model, the only kind that is supported")
     pieces = [(piece.piece, piece.score) for piece in proto.pieces]
