@@ -23,8 +23,10 @@ def run(arguments):
         print(f"start to first answer: {time.perf_counter() - began:.1f} s")
         for kind in ("short", "long"):
             client.encode(workloads.batches(kind, 3 * workloads.bulk_size(kind), 0)[0])
+        for count in range(1, 100):  # Each size of batch leaves compiled code behind.
+            client.encode(workloads.texts("short")[:count])
         print(
-            f"all processes after bulk work: {megabytes(server.pid):,.0f} MiB; "
+            f"all processes after bulk and mixed work: {megabytes(server.pid):,.0f} MiB; "
             f"float32 weights: {weights / 2**20:,.0f} MiB"
         )
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(5)]

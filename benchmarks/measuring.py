@@ -72,15 +72,22 @@ def in_processes(target, argument_lists):
     """Each gets a barrier first, at which to wait for the others."""
     context = multiprocessing.get_context("fork")
     barrier, results = context.Barrier(len(argument_lists)), context.Queue()
-    processes = [
-        context.Process(target=lambda at=at, own=own: results.put((at, target(barrier, *own))))
-        for at, own in enumerate(argument_lists)
-    ]
+
+    def work(at, own):
+        try:
+            results.put((at, target(barrier, *own)))
+        except Exception as error:
+            results.put((at, error))
+            barrier.abort()
+
+    processes = [context.Process(target=work, args=numbered) for numbered in enumerate(argument_lists)]
     for process in processes:
         process.start()
     found = dict(results.get(timeout=900) for _ in processes)
     for process in processes:
         process.join()
+    if error := next((result for result in found.values() if isinstance(result, Exception)), None):
+        raise error
     return [found[at] for at in range(len(processes))]
 
 
