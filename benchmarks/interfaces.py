@@ -4,7 +4,6 @@ import asyncio
 import base64
 import contextlib
 import http.client
-import itertools
 import shutil
 import subprocess
 import sys
@@ -24,16 +23,19 @@ from umekomi_server import Server
 from umekomi_server.source import Source
 
 
-def over_http(url, texts):
-    """As OpenAI's client sends them: 2,048 at most, here with a few requests at once."""
+def over_http(url, texts, kept):
+    """As OpenAI's client sends them: 2,048 at most, here with a few requests at once, on connections that are kept."""
 
     def post(part):
-        with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
-            connection.request("POST", "/v1/embeddings", orjson.dumps({"input": part, "encoding_format": "base64"}))
-            rows = orjson.loads(connection.getresponse().read())["data"]
-        return np.frombuffer(b"".join(base64.b64decode(row["embedding"]) for row in rows), np.float32).reshape(
-            len(rows), -1
-        )
+        try:
+            connection = kept.pop()
+        except IndexError:
+            connection = http.client.HTTPConnection(url.removeprefix("http://"))
+        connection.request("POST", "/v1/embeddings", orjson.dumps({"input": part, "encoding_format": "base64"}))
+        rows = orjson.loads(connection.getresponse().read())["data"]
+        kept.append(connection)
+        data = b"".join(base64.b64decode(row["embedding"]) for row in rows)
+        return np.frombuffer(data, np.float32).reshape(len(rows), -1)
 
     if len(texts) == 1:
         return post(texts)
@@ -75,13 +77,13 @@ def run(arguments):
         OldClient("127.0.0.1", *server.bert_serving_ports) as old,
         contextlib.closing(asyncio.new_event_loop()) as loop,
     ):
-        concurrent = AsyncBertClient(server.address)
+        concurrent, connections = AsyncBertClient(server.address), []
         ways = {
             "encode": client.encode,
             "stream": lambda texts: sum(1 for _ in client.stream(iter(texts))),
             "async client": lambda texts: loop.run_until_complete(concurrent.encode(texts)),
             "CURVE": encrypted.encode,
-            "HTTP with base64": lambda texts: over_http(server.http_url, texts),
+            "HTTP with base64": lambda texts: over_http(server.http_url, texts, connections),
             "bert-serving port": old.encode,
             "classify": client.classify,
             "encode_words": client.encode_words,
@@ -89,16 +91,7 @@ def run(arguments):
         in_bulk = ways | {"command line": lambda texts: over_command_line(server.address, texts)}
         batches = workloads.batches("short", 50_000 if gpu() else 1000, arguments.rounds)
         medians = compare("short texts", {name: rate(way) for name, way in in_bulk.items()}, batches)
-        print(
-            "  "
-            + ", ".join(
-                f"{name} {found / medians['encode']:.0%}" for name, found in itertools.islice(medians.items(), 1, None)
-            )
-        )
-        compare(
-            "one text",
-            {name: latency(way) for name, way in ways.items()},
-            workloads.batches("short", 40, arguments.rounds),
-            "ms",
-        )
+        print("  " + ", ".join(f"{name} {found / medians['encode']:.0%}" for name, found in medians.items()))
+        singly = {name: latency(way) for name, way in ways.items()}
+        compare("one text", singly, workloads.batches("short", 40, arguments.rounds), "ms")
         loop.run_until_complete(concurrent.close())
