@@ -14,7 +14,7 @@ parser.add_argument("suites", nargs="*", default=["peers"], help="of: " + " ".jo
 parser.add_argument("--model", default="mecab", help="mecab or jumanpp for a generated BERT-base, or any real model")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--precision", default="auto")
-parser.add_argument("--int8", action="store_true", help="beside the peers, also time --precision int8")
+parser.add_argument("--int8", action="store_true", help="in peers and accuracy, also run --precision int8")
 parser.add_argument("--peer", action="append", help="only these peers")
 parser.add_argument("--export-python", help="a Python with sentence-transformers[onnx,openvino]")
 parser.add_argument("--infinity", help="the infinity_emb command")
