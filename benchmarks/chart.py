@@ -15,7 +15,7 @@ def run(arguments):
     for axes, (title, column) in zip(panels, PANELS.items()):
         *rates, most = (float(row[column].replace(",", "")) for row in [*rows, limit])
         bars = axes.barh([row[0] for row in rows], rates, color=["#1f5fbf"] + ["#b9c2cf"] * (len(rows) - 1))
-        axes.bar_label(bars, padding=2, fontsize=8)
+        axes.bar_label(bars, padding=2, fontsize=8, bbox={"color": "white", "pad": 0.5})
         axes.axvline(most, color="black", linestyle=":")
         axes.set(title=title, xlabel="texts/s; dotted: the limit")
         axes.spines[["top", "right"]].set_visible(False)
