@@ -79,6 +79,7 @@ class PaddedEncoder:
         for windows in _similar(batch.lengths):
             inputs, places = padded_inputs(batch.tokens, batch.starts[windows], batch.lengths[windows], self._model)
             real = inputs["attention_mask"].bool()
+            real_places = places[real.cpu().numpy()]
             with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
                 output = self._model(**inputs, output_hidden_states=True)
             for key in wanted:
@@ -87,7 +88,7 @@ class PaddedEncoder:
                     at, total = windows, len(batch.lengths)
                 else:
                     rows = output.hidden_states[key + 1][real]
-                    at, total = places[real.cpu().numpy()], len(batch.tokens)
+                    at, total = real_places, len(batch.tokens)
                 if key not in states:
                     states[key] = torch.empty(total, rows.shape[1], device=self.device)
                 states[key][torch.from_numpy(at)] = rows.float()

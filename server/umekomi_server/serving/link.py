@@ -57,7 +57,7 @@ class Link:
         until = time.monotonic() + WATCH_SECONDS
         while watchful and not self.has_message() and time.monotonic() < until:
             pass
-        if not self.has_message(within=_IDLE_SECONDS):
+        if self.is_serving and not self.has_message(within=_IDLE_SECONDS):
             release_free_memory()
         while not self._inbox:
             self._inbox.extend(self.read())

@@ -39,8 +39,7 @@ def own(source: Source) -> Tokenizer:
     if (file := folder / converted.vocab_files_names.get("vocab_file", "")).suffix == ".model" and file.is_file():
         charsmap = _sentencepiece_proto(file.read_bytes()).normalizer_spec.precompiled_charsmap
         if charsmap and "Precompiled" not in repr(backend.normalizer):
-            steps = [backend.normalizer, normalizers.Precompiled(charsmap)]
-            backend.normalizer = normalizers.Sequence(list(filter(None, steps)))
+            backend.normalizer = _in_turn(backend.normalizer, normalizers.Precompiled(charsmap))
     return backend
 
 
@@ -78,7 +77,7 @@ def word_level(entries: dict[str, int]) -> Tokenizer:
 
 def lower_case(backend: Tokenizer) -> None:
     """Lower-casing alone, which keeps dakuten."""
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    backend.normalizer = _in_turn(normalizers.Lowercase(), backend.normalizer)
 
 
 def make_literal(backend: Tokenizer) -> None:
@@ -91,6 +90,11 @@ def make_literal(backend: Tokenizer) -> None:
     if openings := [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in specials if len(token) > 1]:
         apart = pre_tokenizers.Split(Regex("|".join(openings)), "merged_with_previous")
         backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), apart])
+
+
+def _in_turn(*steps: Any) -> normalizers.Normalizer:
+    """A tokenizer's own step may be None."""
+    return normalizers.Sequence(list(filter(None, steps)))
 
 
 def _sentencepiece_proto(data: bytes) -> Any:
