@@ -3,6 +3,7 @@ import importlib
 import os
 
 from benchmarks.measuring import gpu, hardware
+from benchmarks.workloads import GENERATED
 
 SUITES = """
 peers load interfaces h100 text plumbing footprint growth accuracy training vectors corpus
@@ -11,7 +12,8 @@ resume soak fuzz network chart
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs the public data in $UMEKOMI_DATA.")
 parser.add_argument("suites", nargs="*", default=["peers"], help="of: " + " ".join(SUITES))
-parser.add_argument("--model", default="mecab", help="mecab or jumanpp for a generated BERT-base, or any real model")
+parser.add_argument("--model", default="mecab", help=f"a real model, or a generated one: {', '.join(GENERATED)}")
+parser.add_argument("--texts", nargs="+", default=["short", "long"], choices=["short", "long", "full"], help="in peers")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--precision", default="auto")
 parser.add_argument("--int8", action="store_true", help="in peers and accuracy, also run --precision int8")

@@ -1,16 +1,32 @@
-"""Every row of the GPU's table, on BERT-base with generated weights."""
+"""Every row of the GPU's table, with generated weights. A suite that fails doesn't stop the others."""
 
 import argparse
 import shutil
 import sys
+import traceback
 
 from benchmarks import interfaces, load, peers
 from benchmarks.measuring import gpu
+
+ROWS = [
+    (peers, {"model": "mecab", "texts": ["short", "long", "full"]}),
+    (load, {"model": "mecab"}),
+    (interfaces, {"model": "mecab"}),
+    (peers, {"model": "jumanpp"}),
+    (peers, {"model": "modernbert", "peer": ["12 processes"]}),
+]
 
 
 def run(arguments):
     if not gpu() or not shutil.which("jumanpp"):
         sys.exit("this needs a GPU that torch sees, and jumanpp on the PATH")
-    for suite, model in [(peers, "mecab"), (load, "mecab"), (interfaces, "mecab"), (peers, "jumanpp")]:
-        print(f"\n-- {suite.__name__}, {model}", flush=True)
-        suite.run(argparse.Namespace(**vars(arguments) | {"model": model}))
+    failures = 0
+    for suite, choices in ROWS:
+        print(f"\n-- {suite.__name__}, {choices['model']}", flush=True)
+        try:
+            suite.run(argparse.Namespace(**vars(arguments) | choices))
+        except Exception:
+            traceback.print_exc()
+            failures += 1
+    if failures:
+        sys.exit(f"{failures} of {len(ROWS)} suites failed")

@@ -28,10 +28,10 @@ def matrix_products(model, client):
     """In the precision of the client's server."""
     config, precision = Source.find(model).config, client.status()["precision"].split()[0]
     width, inner, depth = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
-    layer = [
-        product(shape, precision) for shape in [(3 * width, width), (width, width), (inner, width), (width, inner)]
-    ]
-    rows, passes = len(layer[0][1]), 100 if gpu() else 4
+    expanded = 2 * inner if config["model_type"] == "modernbert" else inner  # with the gate
+    shapes = [(3 * width, width), (width, width), (expanded, width), (width, inner)]
+    layer = [product(shape, precision) for shape in shapes]
+    rows, passes = len(layer[0][1]), 40 if gpu() else 4
 
     @torch.inference_mode()
     def forward():
@@ -40,7 +40,10 @@ def matrix_products(model, client):
         out[0, 0].item()  # waits for a GPU
 
     def measure(texts):
-        tokens = np.mean([len(result.ids) for result in client.tokenize(texts[:2000], overflow="truncate")])
-        return rows * passes / seconds(forward) / tokens
+        return rows * passes / seconds(forward) / mean_tokens(client, texts)
 
     return measure
+
+
+def mean_tokens(client, texts):
+    return np.mean([len(result.ids) for result in client.tokenize(texts[:1000], overflow="truncate")])

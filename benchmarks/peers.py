@@ -15,8 +15,10 @@ import httpx
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.limit import matrix_products
+from benchmarks.limit import matrix_products, mean_tokens
 from benchmarks.measuring import compare, gpu, latency, rate, seconds
+from benchmarks.text import bare_jumanpp
+from umekomi_server.machine import usable_cores
 from umekomi_server.model.loading import has_bfloat16
 
 
@@ -133,11 +135,14 @@ def run(arguments):
             used = client.status()["precision"].split()[0]
             ours[f"umekomi, {used}"] = functools.partial(client.encode, overflow="truncate")
             limits[f"{used} matrix products alone"] = matrix_products(model, client)
-        for kind in ("short", "long"):
+        for kind in arguments.texts:
             batches = workloads.batches(kind, workloads.bulk_size(kind), arguments.rounds)
             measures = {name: rate(encode) for name, encode in ours.items()}
             measures |= {name: at_best_size(peer, batches[0], share_of(name)) for name, peer in peers.items()}
-            medians = compare(f"{kind} texts", measures | limits, batches)
+            if arguments.model == "jumanpp":
+                measures["bare Juman++ on every core"] = functools.partial(bare_jumanpp, processes=usable_cores())
+            title = f"{kind} texts of {mean_tokens(client, batches[0]):.1f} tokens"
+            medians = compare(title, measures | limits, batches)
             for name, limit in zip(ours, limits):
                 lead = f"{medians[name] / max(map(medians.get, peers)):.2f} times the fastest peer, " if peers else ""
                 print(f"  {name}: {lead}{medians[name] / medians[limit]:.0%} of the limit")

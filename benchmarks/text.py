@@ -29,15 +29,21 @@ def ours(name):
         )
 
 
-def bare_jumanpp(texts):
-    """From a file to nowhere, less its start."""
-    path = workloads.scratch() / "lines"
+def bare_jumanpp(texts, processes=1):
+    """From files to nowhere, less its start."""
+    paths = [workloads.scratch() / f"lines-{at}" for at in range(processes)]
+
+    def run_all():
+        children = [subprocess.Popen(["jumanpp", path], stdout=subprocess.DEVNULL) for path in paths]
+        if {child.wait() for child in children} != {0}:
+            raise RuntimeError("jumanpp failed")
 
     def analyse(lines):
-        path.write_text("".join(f"{widen(line)}\n" for line in lines), "utf-8")
-        return seconds(lambda: subprocess.run(["jumanpp", path], stdout=subprocess.DEVNULL, check=True))
+        for at, path in enumerate(paths):
+            path.write_text("".join(f"{widen(line)}\n" for line in lines[at::processes]), "utf-8")
+        return seconds(run_all)
 
-    return len(texts) / (analyse(texts) - analyse(texts[:1]))
+    return len(texts) / (analyse(texts) - analyse(texts[:processes]))
 
 
 def run(arguments):

@@ -19,9 +19,13 @@ _GENERATE = """
 import json, sys, torch, transformers
 torch.manual_seed(0)
 transformers.logging.disable_progress_bar()
-transformers.BertModel(transformers.BertConfig(**json.loads(sys.argv[2]))).save_pretrained(sys.argv[1])
+config = transformers.AutoConfig.for_model(**json.loads(sys.argv[2]))
+transformers.AutoModel.from_config(config).save_pretrained(sys.argv[1])
 """
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 32}
+RURI_V3 = {"model_type": "modernbert", "num_hidden_layers": 25, "intermediate_size": 3072, "pad_token_id": 0}
+# How each generated model differs from BERT-base.
+GENERATED = {"mecab": {}, "jumanpp": {}, "tiny": TINY, "modernbert": RURI_V3}
 
 
 def data(name):
@@ -38,6 +42,9 @@ def jsts(split):
 def texts(kind):
     if kind == "short":
         found = [row[side] for row in jsts("train") for side in ("sentence1", "sentence2")]
+    elif kind == "full":  # Each is cut to 512 tokens.
+        joined = "".join(texts("long"))
+        found = [joined[start : start + 1000] for start in range(0, len(joined) - 1000, 100)]
     else:
         articles = json.loads(data("jglue/jsquad-valid.json").read_bytes())["data"]
         found = [part["context"].partition(" [SEP] ")[2] for article in articles for part in article["paragraphs"]]
@@ -54,7 +61,7 @@ def batches(kind, size, rounds):
 
 def bulk_size(kind):
     """A few seconds of work."""
-    return {"short": 200_000, "long": 30_000}[kind] if gpu() else {"short": 1000, "long": 128}[kind]
+    return {"short": (1000, 200_000), "long": (128, 30_000), "full": (24, 5000)}[kind][bool(gpu())]
 
 
 @functools.cache
@@ -66,15 +73,15 @@ def scratch():
 
 @functools.cache
 def model(name):
-    """BERT-base with generated weights and Tohoku's vocabulary (mecab) or Kyoto's (jumanpp), or a tiny one."""
-    if name not in ("mecab", "jumanpp", "tiny"):
+    """A generated model has Kyoto's vocabulary if it is `jumanpp`, and otherwise Tohoku's."""
+    if name not in GENERATED:
         return name
     folder = scratch() / name
     shutil.copytree(
         data(f"vocab/{'kyoto' if name == 'jumanpp' else 'tohoku-v3'}"), folder, copy_function=shutil.copyfile
     )
     folder.chmod(0o755)
-    shape = {"vocab_size": 32768, **(TINY if name == "tiny" else {})}
+    shape = {"model_type": "bert", "vocab_size": 32768, **GENERATED[name]}
     subprocess.run([sys.executable, "-c", _GENERATE, folder, json.dumps(shape)], check=True)
     return str(folder)
 
