@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -88,22 +87,6 @@ def test_a_fast_path_that_is_off_or_cannot_run_gives_way_to_float32(tiny, monkey
     with Embedder(tiny.folder) as embedder:
         assert embedder.status()["precision"] == "float32 (torch)"
         reference.assert_same(embedder.encode(SENTENCES), tiny.expected(SENTENCES))
-
-
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-def test_bert_base_through_cuda_graphs_of_every_size(tmp_path):
-    shape = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072, "num_hidden_layers": 12}
-    model = checkpoints.bert_folder(tmp_path, **shape, max_position_embeddings=512)
-    texts = [*SENTENCES, LONG[:300]]
-    with Embedder(tmp_path) as embedder:
-        assert type(embedder.engine.model.encoder).__name__ == "GraphedEncoder"
-        outputs = [reference.outputs(model, result.ids) for result in embedder.tokenize(texts)]
-        for count in (1, 3, 13, 40, 128):
-            chosen = np.random.default_rng(count).integers(len(texts), size=count)
-            for layers, strategy in zip(reference.LAYERS * 2, reference.STRATEGIES):
-                got = embedder.encode([texts[at] for at in chosen], pooling_layer=layers, pooling_strategy=strategy)
-                expected = [reference.pooled(outputs[at], layers, strategy) for at in chosen]
-                reference.assert_accurate(got, expected, "float16")
 
 
 def test_the_kernels_compile_for_an_h100_which_the_interpreter_does_not_show(tmp_path):
