@@ -49,27 +49,28 @@ def _attention(
     low = tl.maximum(tl.load(starts + row, in_batch, 0), row - reach)
     high = tl.minimum(tl.load(ends + row, in_batch, 0), row + reach + 1)
     # Padding has an empty range. It is never read as a key, so what it holds can't reach a text.
-    at, stop = tl.min(tl.where(low < high, low, tokens)), tl.max(high)
+    length = tl.maximum(high - low, 0).to(tl.uint32)
+    first, stop = tl.min(tl.where(low < high, low, tokens)), tl.max(high)
     query = tl.load(qkv + row[:, None] * (3 * WIDTH) + column[None, :], in_batch[:, None], 0.0)
     best = tl.full([QUERIES], -1e30, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     blend = tl.zeros([QUERIES, HEAD], tl.float32)
-    while at < stop:
+    for at in range(first, stop, KEYS):  # Triton loads ahead in a for loop, and not in a while loop.
         other = at + tl.arange(0, KEYS)
         cells = qkv + other[:, None] * (3 * WIDTH) + column[None, :]
         key = tl.load(cells + WIDTH, (other < stop)[:, None], 0.0)
         value = tl.load(cells + 2 * WIDTH, (other < stop)[:, None], 0.0)
-        seen = (low[:, None] <= other[None, :]) & (other[None, :] < high[:, None])
-        score = tl.where(seen, tl.dot(query, tl.trans(key)) * scale, float("-inf"))
-        raised = tl.maximum(best, tl.max(score, 1))
-        share, shrink = tl.exp2(score - raised[:, None]), tl.exp2(best - raised)
+        # Unsigned, a key before the range lies far beyond it, so one comparison tests both ends.
+        seen = (other[None, :] - low[:, None]).to(tl.uint32) < length[:, None]
+        score = tl.where(seen, tl.dot(query, tl.trans(key)), float("-inf"))
+        raised = tl.maximum(best, tl.max(score, 1) * scale)
+        share, shrink = tl.exp2(score * scale - raised[:, None]), tl.exp2(best - raised)
         mass = mass * shrink + tl.sum(share, 1)
         # 0 * inf is NaN, so an infinite value spoils the tile's other texts too. The engine runs those again.
-        blend = blend * shrink[:, None] + tl.dot(share.to(value.dtype), value)
+        blend = tl.dot(share.to(value.dtype), value, blend * shrink[:, None])
         best = raised
-        at += KEYS
     mass = tl.where(low < high, mass, 1.0)
-    tl.store(out + row[:, None] * WIDTH + column[None, :], blend / mass[:, None], in_batch[:, None])
+    tl.store(out + row[:, None] * WIDTH + column[None, :], blend * (1 / mass)[:, None], in_batch[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -133,6 +134,6 @@ class TritonOps(Ops):
         scale = math.log2(math.e) / math.sqrt(head)
         _attention[heads, triton.cdiv(tokens, _QUERIES)](
             qkv, inputs.starts, inputs.ends, out, tokens, 1 << 24 if reach is None else reach, scale,
-            width, head, _QUERIES, _KEYS, num_warps=4,
+            width, head, _QUERIES, _KEYS, num_warps=4, num_stages=3,
         )  # fmt: skip
         return out
