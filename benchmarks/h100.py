@@ -13,7 +13,7 @@ ROWS = [
     (load, {"model": "mecab"}),
     (interfaces, {"model": "mecab"}),
     (peers, {"model": "jumanpp"}),
-    (peers, {"model": "modernbert", "peer": ["12 processes"]}),
+    (peers, {"model": "modernbert"}),
 ]
 
 

@@ -88,7 +88,7 @@ def available(arguments, model):
     def peer(*settings, **more):
         return lambda: SentenceTransformers(model, *settings, **more)
 
-    if arguments.model == "jumanpp":  # No peer can run it.
+    if arguments.model in ("jumanpp", "modernbert"):  # No peer can run their tokenizers.
         return {}
     found = {"sentence-transformers, defaults": peer("torch", "float32", [32])}
     fastest = "float16" if gpu() else "bfloat16" if has_bfloat16() else "float32"
@@ -112,10 +112,12 @@ def share_of(name):
     return 2 if name.endswith(("Infinity", "defaults")) else 1
 
 
-def at_best_size(peer, texts, share):
+def at_best_size(peer, texts, share, kind):
     sample = texts[: len(texts) // max(2, share)]
-    peer.seconds(sample[: len(sample) // 4], peer.sizes[0])
-    size = min(peer.sizes, key=lambda size: peer.seconds(sample, size)) if len(peer.sizes) > 1 else peer.sizes[0]
+    # With their batch sizes for sentences, twelve processes fill an H100's memory on longer texts.
+    sizes = [size // {"short": 1, "long": 4, "full": 8}[kind] for size in peer.sizes] if gpu() else peer.sizes
+    peer.seconds(sample[: len(sample) // 4], sizes[0])
+    size = min(sizes, key=lambda size: peer.seconds(sample, size)) if len(sizes) > 1 else sizes[0]
     return lambda texts: (len(texts) // share) / peer.seconds(texts[: len(texts) // share], size)
 
 
@@ -138,7 +140,7 @@ def run(arguments):
         for kind in arguments.texts:
             batches = workloads.batches(kind, workloads.bulk_size(kind), arguments.rounds)
             measures = {name: rate(encode) for name, encode in ours.items()}
-            measures |= {name: at_best_size(peer, batches[0], share_of(name)) for name, peer in peers.items()}
+            measures |= {name: at_best_size(peer, batches[0], share_of(name), kind) for name, peer in peers.items()}
             if arguments.model == "jumanpp":
                 measures["bare Juman++ on every core"] = functools.partial(bare_jumanpp, processes=usable_cores())
             title = f"{kind} texts of {mean_tokens(client, batches[0]):.1f} tokens"
