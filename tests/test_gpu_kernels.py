@@ -34,7 +34,14 @@ def triton_is_the_fast_path(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_class", "changes"),
-    [(transformers.BertModel, {}), (transformers.ModernBertModel, {"local_attention": 16, "pad_token_id": 0})],
+    [
+        (transformers.BertModel, {}),
+        (transformers.ModernBertModel, {"local_attention": 16, "pad_token_id": 0, "mlp_bias": True}),
+        (
+            transformers.ModernBertModel,
+            {"intermediate_size": 48, "pad_token_id": 0},
+        ),  # too narrow for the kernel's tiles
+    ],
 )
 def test_packed_texts_match_transformers_one_at_a_time(tmp_path, model_class, changes):
     model = checkpoints.bert_folder(tmp_path, model_class=model_class, **SHALLOW, **changes)
@@ -92,4 +99,4 @@ def test_a_fast_path_that_is_off_or_cannot_run_gives_way_to_float32(tiny, monkey
 def test_the_kernels_compile_for_an_h100_which_the_interpreter_does_not_show(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     program = Path(__file__).parent / "support/compile_kernels.py"
-    assert subprocess.check_output([sys.executable, program], env=environment, text=True).split() == ["cubin"] * 3
+    assert subprocess.check_output([sys.executable, program], env=environment, text=True).split() == ["cubin"] * 4

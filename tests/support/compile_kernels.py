@@ -7,7 +7,9 @@ from triton.compiler import ASTSource
 from umekomi_server.model.gpu import kernels
 
 SIZES = {"WIDTH": 768, "LANES": 1024, "HEAD": 64, "QUERIES": 64, "KEYS": 32, "INNER": 3072, "TILE": 128, "STEP": 64}
+SIZES |= {"HEADS": 12, "GATED": True}
 TYPES = {"starts": "*i32", "ends": "*i32", "tokens": "i32", "reach": "i32", "eps": "fp32", "scale": "fp32"}
+TYPES |= {"positions": "*i32", "turns": "*fp32"}
 
 for kernel in [found for found in vars(kernels).values() if isinstance(found, triton.JITFunction)]:
     signature = {name: "constexpr" if name.isupper() else TYPES.get(name, "*fp16") for name in kernel.arg_names}

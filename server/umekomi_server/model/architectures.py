@@ -99,11 +99,10 @@ class ModernBert(Architecture):
         kinds = config.get("layer_types") or [
             "sliding_attention" if n % every else "full_attention" for n in range(card.depth)
         ]
-        rotations = {kind: _rotation(_theta(config, kind), card.max_length, heads, width, ops) for kind in set(kinds)}
+        turns = {kind: ops.keep(_turns(_theta(config, kind), card.max_length, width // heads)) for kind in set(kinds)}
 
-        def norm(name: str) -> Linear:
-            gain, bias = weights.pair(name, width, bias=config.get("norm_bias", False))
-            return ops.norm(gain, bias, config.get("norm_eps", 1e-5))
+        def norm(name: str, build: Callable[[Tensor, Tensor, float], Any] = ops.norm) -> Any:
+            return build(*weights.pair(name, width, bias=config.get("norm_bias", False)), config.get("norm_eps", 1e-5))
 
         words = ops.keep(weights.take("embeddings.tok_embeddings.weight", config["vocab_size"], width), ops.lookup)
         first_norm = norm("embeddings.norm")
@@ -112,21 +111,20 @@ class ModernBert(Architecture):
             return _into(out, first_norm(words.index_select(0, inputs.ids)))
 
         def layer(n: int) -> Layer:
-            attention_norm = norm(f"layers.{n}.attn_norm") if n else lambda x: x
+            attention_norm = norm(f"layers.{n}.attn_norm", ops.pre_norm) if n else lambda x: (x, x)
             qkv = ops.linear(*weights.pair(f"layers.{n}.attn.Wqkv", 3 * width, width, bias=attention_bias))
             project = ops.linear(*weights.pair(f"layers.{n}.attn.Wo", width, width, bias=attention_bias))
-            mlp_norm = norm(f"layers.{n}.mlp_norm")
-            weight, bias = weights.pair(f"layers.{n}.mlp.Wi", 2 * inner, width, bias=mlp_bias)
-            expand, gate = ops.linear(weight[:inner], bias[:inner], gelu=True), ops.linear(weight[inner:], bias[inner:])
+            mlp_norm = norm(f"layers.{n}.mlp_norm", ops.pre_norm)
+            expand = ops.gated_linear(*weights.pair(f"layers.{n}.mlp.Wi", 2 * inner, width, bias=mlp_bias))
             contract = ops.linear(*weights.pair(f"layers.{n}.mlp.Wo", width, inner, bias=mlp_bias))
             final_norm = norm("final_norm") if n == card.depth - 1 else None
-            rotate = rotations[kinds[n]]
             reach = config.get("local_attention", 128) // 2 if kinds[n] == "sliding_attention" else None
 
             def forward(x: Tensor, inputs: Inputs, out: Tensor | None) -> Tensor:
-                x = x + project(ops.attention(rotate(qkv(attention_norm(x)), inputs), inputs, heads, reach))
-                normed = mlp_norm(x)
-                update = contract(expand(normed) * gate(normed))
+                x, normed = attention_norm(x)
+                turned = ops.rotate(qkv(normed), inputs, heads, turns[kinds[n]])
+                x, normed = mlp_norm(x, project(ops.attention(turned, inputs, heads, reach)))
+                update = contract(expand(normed))
                 return _into(out, final_norm(x + update)) if final_norm else torch.add(x, update, out=out)
 
             return forward
@@ -162,21 +160,9 @@ def _theta(config: dict[str, Any], kind: str) -> float:
     return overall if kind == "full_attention" else config.get("local_rope_theta", 10_000.0) or overall
 
 
-def _rotation(theta: float, length: int, heads: int, width: int, ops: Ops) -> Callable[[Tensor, Inputs], Tensor]:
-    """Turns the queries and keys in place."""
-    head = width // heads
+def _turns(theta: float, length: int, head: int) -> Tensor:
     angles = torch.outer(torch.arange(length).float(), 1.0 / theta ** (torch.arange(0, head, 2).float() / head))
-    turns = ops.keep(torch.stack([angles.cos(), angles.sin()], 1))
-
-    def rotate(qkv: Tensor, inputs: Inputs) -> Tensor:
-        cos, sin = turns.index_select(0, inputs.positions)[:, None].unbind(2)
-        first, second = qkv.view(len(qkv), 3 * heads, 2, -1)[:, : 2 * heads].unbind(2)
-        turned = torch.addcmul(first * cos, second, sin, value=-1)
-        second.copy_(torch.addcmul(second * cos, first, sin))
-        first.copy_(turned)
-        return qkv
-
-    return rotate
+    return torch.stack([angles.cos(), angles.sin()], 1)
 
 
 def _into(out: Tensor | None, value: Tensor) -> Tensor:

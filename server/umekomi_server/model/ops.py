@@ -18,6 +18,11 @@ class AddNorm(Protocol):
     def __call__(self, x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor: ...
 
 
+class PreNorm(Protocol):
+    def __call__(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The float32 residual stream with the update added, and its norm as the input of a linear layer."""
+
+
 class Ops:
     """Plain torch in float32, which runs anywhere and is what the others are checked against."""
 
@@ -41,6 +46,12 @@ class Ops:
         weight, bias = self.keep(weight), self.keep(bias)
         return (lambda x: F.gelu(F.linear(x, weight, bias))) if gelu else (lambda x: F.linear(x, weight, bias))
 
+    def gated_linear(self, weight: Tensor, bias: Tensor) -> Linear:
+        """GELU of the first half of the outputs, times the second half."""
+        inner = len(weight) // 2
+        expand, gate = self.linear(weight[:inner], bias[:inner], gelu=True), self.linear(weight[inner:], bias[inner:])
+        return lambda x: expand(x) * gate(x)
+
     def norm(self, gain: Tensor, bias: Tensor, eps: float) -> Linear:
         gain, bias = self.keep(gain), self.keep(bias)
         return lambda x: F.layer_norm(x.float(), gain.shape, gain, bias, eps)
@@ -53,6 +64,24 @@ class Ops:
             return y if out is None else out.copy_(y)
 
         return apply
+
+    def pre_norm(self, gain: Tensor, bias: Tensor, eps: float) -> PreNorm:
+        norm = self.norm(gain, bias, eps)
+
+        def apply(x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            x = x if update is None else x + update
+            return x, norm(x)
+
+        return apply
+
+    def rotate(self, qkv: Tensor, inputs: Inputs, heads: int, turns: Tensor) -> Tensor:
+        """Turns the queries and keys in place. `turns` has each position's cosines, and then its sines."""
+        cos, sin = turns.index_select(0, inputs.positions)[:, None].unbind(2)
+        first, second = qkv.view(len(qkv), 3 * heads, 2, -1)[:, : 2 * heads].unbind(2)
+        turned = torch.addcmul(first * cos, second, sin, value=-1)
+        second.copy_(torch.addcmul(second * cos, first, sin))
+        first.copy_(turned)
+        return qkv
 
     def rows_for(self, tokens: int) -> int:
         """The size that a batch is padded to."""
