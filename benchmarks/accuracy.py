@@ -13,7 +13,7 @@ def run(arguments):
     pairs, paragraphs = workloads.jsts("valid"), workloads.texts("long")[::4]
     sentences = [pair[side] for pair in pairs for side in ("sentence1", "sentence2")]
     exact = None
-    for precision in ("float32", "auto", *["int8"] * arguments.int8):
+    for precision in ("float32", arguments.precision, *["int8"] * arguments.int8):
         with Server(workloads.model(arguments.model), precision=precision) as server, server.client() as client:
             found = [client.encode(texts, normalize=True) for texts in (sentences, paragraphs)]
             found.append(np.vstack(client.encode(paragraphs, normalize=True, pooling_strategy="NONE")))

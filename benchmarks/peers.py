@@ -19,7 +19,6 @@ from benchmarks.limit import matrix_products, mean_tokens
 from benchmarks.measuring import compare, gpu, latency, rate, seconds
 from benchmarks.text import bare_jumanpp
 from umekomi_server.machine import usable_cores
-from umekomi_server.model.loading import has_bfloat16
 
 
 class SentenceTransformers:
@@ -91,8 +90,9 @@ def available(arguments, model):
     if arguments.model in ("jumanpp", "modernbert"):  # No peer can run their tokenizers.
         return {}
     found = {"sentence-transformers, defaults": peer("torch", "float32", [32])}
-    fastest = "float16" if gpu() else "bfloat16" if has_bfloat16() else "float32"
-    fastest = "float32" if arguments.precision == "float32" else fastest
+    fastest = (
+        "float16" if gpu() else "bfloat16" if arguments.precision == "bfloat16" else "float32"
+    )  # as accurate as ours
     if gpu():
         found["sentence-transformers, float16"] = peer("torch", "float16", [256, 1024])
         found["sentence-transformers, float16, 12 processes"] = peer("torch", "float16", [128, 512], processes=12)

@@ -18,12 +18,15 @@ from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES, distinct
 from umekomi import ServerError, SetupError
 from umekomi_server import Embedder, Server
+from umekomi_server.model import loading
 from umekomi_server.model.batch import Batch, Inputs
 from umekomi_server.model.cpu.onednn import OneDnnOps
 from umekomi_server.tokens import WINDOW, as_array
 
 TYPES = st.sampled_from([torch.float32, torch.bfloat16])
-has_vnni = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs a CPU with int8 products")
+has_vnni = pytest.mark.skipif(not loading.has_vnni(), reason="needs a CPU with int8 products")
+has_bfloat16 = pytest.mark.skipif(not loading.has_bfloat16(), reason="needs a CPU with bfloat16 products")
+PRECISIONS = ["auto", pytest.param("bfloat16", marks=has_bfloat16)]
 
 
 def randn(*shape):
@@ -48,7 +51,7 @@ def assert_attention_is_softmax(lengths, heads, head, dtype, scale=1, reach=None
         torch.testing.assert_close(got[start : start + length].double(), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["float32", "auto"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_batch_in_lanes_gives_each_text_its_own_vectors(tiny, precision):
     texts = [*distinct(120), LONG[:50], LONG[:65]]
     torch.set_num_threads(2)
@@ -111,7 +114,7 @@ def test_int8_is_near_transformers_and_the_same_in_any_company(tiny):
     assert reference.cosines([alone], [together[3]]) > 0.9999
 
 
-@pytest.mark.parametrize("precision", ["float32", "auto", pytest.param("int8", marks=has_vnni)])
+@pytest.mark.parametrize("precision", [*PRECISIONS, pytest.param("int8", marks=has_vnni)])
 @pytest.mark.parametrize("strategy", ["CLS", "REDUCE_MAX"])
 def test_no_precision_hides_a_value_that_is_not_finite(tmp_path, precision, strategy):
     model = checkpoints.bert_folder(tmp_path)
@@ -121,7 +124,10 @@ def test_no_precision_hides_a_value_that_is_not_finite(tmp_path, precision, stra
     safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
     with Embedder(tmp_path, precision=precision, device="cpu", pooling_strategy=strategy) as embedder:
         expected = reference.pooled(reference.outputs(model, embedder.tokenize("毒").ids), strategy=strategy)
-        reference.assert_same([embedder.encode("毒")], [expected])
+        if precision == "int8" and not loading.has_bfloat16():  # Its table is float32, which holds the value.
+            assert reference.cosines([embedder.encode("毒")], [expected]) > 0.99
+        else:
+            reference.assert_same([embedder.encode("毒")], [expected])
         with pytest.raises(ServerError, match=r"texts\[1\] has a vector that is not finite"):
             embedder.encode(["猫", "死"])
 
@@ -152,3 +158,17 @@ def test_int8_is_refused_for_a_model_that_it_was_not_made_for(tmp_path):
     checkpoints.bert_folder(tmp_path, model_class=transformers.ModernBertModel, pad_token_id=0)
     with pytest.raises(SetupError, match="int8 is for BERT"):
         Embedder(tmp_path, precision="int8")
+
+
+@pytest.mark.parametrize("kind", ["Bert", "XLMRoberta", "ModernBert", "DebertaV2"])
+def test_auto_is_float32_even_on_a_cpu_with_bfloat16(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(loading, "has_bfloat16", lambda: True)
+    checkpoints.bert_folder(tmp_path, model_class=getattr(transformers, f"{kind}Model"), pad_token_id=0)
+    with Embedder(tmp_path, device="cpu") as embedder:
+        assert embedder.status()["precision"].startswith("float32")
+
+
+def test_bfloat16_is_refused_where_it_would_be_emulated(tiny, monkeypatch):
+    monkeypatch.setattr(loading, "has_bfloat16", lambda: False)
+    with pytest.raises(SetupError, match="bfloat16 is for a CPU with"):
+        Embedder(tiny.folder, precision="bfloat16", device="cpu")

@@ -23,11 +23,10 @@ def outputs_of(name, texts):
     return [reference.outputs(model, tokenizer(text, truncation=True)["input_ids"]) for text in texts]
 
 
-@pytest.mark.parametrize("precision", ["float32", "auto"])
-def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches(precision):
+def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches():
     outputs = outputs_of(MULTILINGUAL, TEXTS)
     choices = list(itertools.product(reference.LAYERS, reference.STRATEGIES))
-    with Server(MULTILINGUAL, precision=precision) as server, server.client() as client:
+    with Server(MULTILINGUAL) as server, server.client() as client:
         used = client.status()["precision"]
 
         def check(choice, among=slice(None)):
@@ -44,10 +43,9 @@ def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches(precisi
             assert np.median(np.concatenate(list(pool.map(check, choices)))) >= 0.99995
 
 
-@pytest.mark.parametrize("precision", ["float32", "auto"])
-def test_the_default_model_gives_what_sentence_transformers_gives(precision):
+def test_the_default_model_gives_what_sentence_transformers_gives():
     texts = [*SENTENCES, LONG, "", "New  York\nｶﾞｲﾄﾞ😀"]
-    with Embedder(precision=precision) as embedder:
+    with Embedder() as embedder:
         got, status = embedder.encode(texts, overflow="truncate"), embedder.status()
         assert embedder.tokenize("猫</s>犬<s>").ids.count(2) == 1
     reference.assert_accurate(got, SentenceTransformer(DEFAULT_MODEL, device="cpu").encode(texts), status["precision"])
@@ -62,13 +60,12 @@ def test_the_default_model_scores_0_778_on_jsts():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("precision", ["float32", "auto"])
 @pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "answerdotai/ModernBERT-base"])
-def test_other_packed_architectures(name, precision):
+def test_other_packed_architectures(name):
     texts = [*SENTENCES, "The quick brown fox jumps over the lazy dog.", LONG * 2]
     outputs = outputs_of(name, texts)
     assert outputs[-1].last_hidden_state.shape[1] > 256
-    with Embedder(name, precision=precision) as embedder:
+    with Embedder(name) as embedder:
         used = embedder.status()["precision"]
         assert "transformers" not in used
         for layers in ([-1], [-2], [0]):

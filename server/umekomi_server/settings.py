@@ -44,7 +44,9 @@ class ModelSettings(_Checked):
     segmenter: str = _setting("auto", "what cuts text into words", choices=("auto", *SEGMENTERS))
     jumanpp: str = _setting("jumanpp", "the command that runs Juman++")
     device: str = _setting("auto", "cpu, or GPUs such as cuda:0,cuda:1; auto takes every GPU, else the CPU")
-    precision: str = _setting("auto", "auto takes the device's fast type", choices=("auto", "float32", "int8"))
+    precision: str = _setting(
+        "auto", "auto is float16 on a GPU and float32 on a CPU", choices=("auto", "float32", "bfloat16", "int8")
+    )
     pooling_layer: tuple[int, ...] | None = _setting(None, "the default layer or layers", type=int, nargs="+")
     pooling_strategy: str | None = _setting(None, "the default strategy")
     max_seq_len: int | None = _setting(None, "tokens in a window; the model's own by default", type=int, least=8)

@@ -32,7 +32,12 @@ def torch_device(name: str) -> torch.device:
 
 def has_bfloat16() -> bool:
     """Without these instructions oneDNN emulates bfloat16, more slowly than float32."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return _uses_avx512() and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def has_vnni() -> bool:
+    """Without these instructions oneDNN's int8 sums saturate, and are no faster."""
+    return _uses_avx512() and torch.cpu._is_vnni_supported()
 
 
 def plain_encoder(source: Source, card: Card, weights: Weights, device: torch.device) -> Encoder:
@@ -44,20 +49,21 @@ def fast_encoders(
 ) -> list[Callable[[], Encoder]]:
     """The fastest first. Each may fail to build or to run."""
     build, architecture = functools.partial(_encoder, source, card, weights), architecture_of(source.config)
-    # Without VNNI, oneDNN's int8 sums saturate, and are no faster.
-    if precision == "int8" and not (architecture is Bert and device.type == "cpu" and torch.cpu._is_vnni_supported()):
+    if precision == "int8" and not (architecture is Bert and device.type == "cpu" and has_vnni()):
         raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa, on a CPU with AVX-512 VNNI")
+    if precision == "bfloat16" and not (device.type == "cpu" and has_bfloat16()):
+        raise SetupError("--precision bfloat16 is for a CPU with AVX-512 bfloat16 or AMX")
     if device.type == "cuda":
         return [lambda: build(_gpu_ops(device), torch.float16)] if precision == "auto" else []
 
     def on_cpu(dtype: torch.dtype, is_int8: bool = False) -> Callable[[], Encoder]:
         return lambda: build(_cpu_ops(dtype, is_int8) if architecture else Ops(device), dtype)
 
-    # With ModernBERT in bfloat16 one Japanese text in twenty falls below a cosine of 0.999, which a sample can miss.
-    bears_rounding = source.config["model_type"] != "modernbert"
-    types = [torch.bfloat16] if precision != "float32" and has_bfloat16() and bears_rounding else []
-    types += [torch.float32] if architecture and torch.backends.mkldnn.is_available() else []
-    return [*(on_cpu(dtype, is_int8=True) for dtype in types[:1] if precision == "int8"), *map(on_cpu, types)]
+    # `auto` never takes bfloat16. It moves a few real texts far, and no sample at start-up finds those.
+    chosen = [on_cpu(torch.bfloat16)] if precision == "bfloat16" else []
+    if precision == "int8":
+        chosen = [on_cpu(torch.bfloat16 if has_bfloat16() else torch.float32, is_int8=True)]
+    return chosen + ([on_cpu(torch.float32)] if architecture and torch.backends.mkldnn.is_available() else [])
 
 
 def dense_layers(source: Source, card: Card) -> tuple[Callable[[np.ndarray], np.ndarray], bytes]:
@@ -78,6 +84,11 @@ def dense_layers(source: Source, card: Card) -> tuple[Callable[[np.ndarray], np.
         return functools.reduce(lambda x, layer: layer(x), layers, torch.tensor(rows)).numpy()
 
     return apply, digest
+
+
+def _uses_avx512() -> bool:
+    """It is false also where torch has been held to an older instruction set."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _gpu_ops(device: torch.device) -> Ops:

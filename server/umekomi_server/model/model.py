@@ -41,8 +41,8 @@ class Model:
         self.dense, dense_digest = loading.dense_layers(source, card)
         self.encoder: Encoder
         if card.is_static:
-            if settings.precision == "int8":
-                raise SetupError("--precision int8 is for transformers; word vectors stay in float32")
+            if settings.precision not in ("auto", "float32"):
+                raise SetupError(f"--precision {settings.precision} is for transformers; word vectors stay in float32")
             from umekomi_server.model.static import StaticEncoder
 
             self.encoder = self.exact = self.static = StaticEncoder(source)
