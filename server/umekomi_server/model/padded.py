@@ -80,7 +80,11 @@ class PaddedEncoder:
             inputs, places = padded_inputs(batch.tokens, batch.starts[windows], batch.lengths[windows], self._model)
             real = inputs["attention_mask"].bool()
             real_places = places[real.cpu().numpy()]
-            with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            with (
+                torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32),
+                # By default cuDNN rounds a float32 convolution, such as DeBERTa's, to TF32.
+                torch.backends.cudnn.flags(enabled=False),
+            ):
                 output = self._model(**inputs, output_hidden_states=True)
             for key in wanted:
                 if key < 0:
