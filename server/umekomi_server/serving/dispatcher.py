@@ -23,6 +23,7 @@ _CPU, _GPU = Pace(0.2, 1, 256, 4096), Pace(0.007, 2, 8192, 16_384)
 _BULK_BYTES, _LONG_BYTES = 8192, 32_768
 # A batch may pass its budget by half a piece. That makes 16,896 tokens at most: a tile of 128 for each SM of an H100.
 _LARGEST_PIECE = 1024
+_SMALL_BATCH_SECONDS = 0.002  # A tokenizer that takes longer over small chunks is not waited for.
 _HURRY_SECONDS = 30  # after a small request, in which another is expected
 
 
@@ -68,7 +69,8 @@ class Dispatcher:
             for worker in idle:
                 # Small chunks have that one to themselves, so on the others bulk work can't be starved by them.
                 tasks = scheduler.take_texts(_BULK_BYTES, small=False) if kept else []
-                tasks = tasks or scheduler.take_texts(2 * SMALL_BYTES, small=True)
+                if not tasks and not self._is_small_work_almost_done():
+                    tasks = scheduler.take_texts(2 * SMALL_BYTES, small=True)
                 if not self._give(worker, tasks or scheduler.take_texts(_BULK_BYTES, small=False)):
                     break
 
@@ -115,6 +117,14 @@ class Dispatcher:
             elif silence > 2 and worker.role == "model" and len(self.models) > 1 and not worker.is_late:
                 worker.is_late = True
                 self._scheduler.offer_again([task for tasks in worker.batches for task in tasks])
+
+    def _is_small_work_almost_done(self) -> bool:
+        """Small chunks then wait for that tokenizer. Spread over all, they would cost the front a message each."""
+        recently = time.monotonic() - _SMALL_BATCH_SECONDS
+        return any(
+            worker.batches and worker.busy_since > recently and worker.batches[0][0].chunk.is_small
+            for worker in self.tokenizers[1:]
+        )
 
     def _budget(self, worker: Worker) -> float:
         """While nobody sends small requests, batches are twice as long, so that a CPU's lanes come out even."""
