@@ -11,10 +11,11 @@ import pytest
 
 from support.processes import UMEKOMI_SERVER
 from support.reference import assert_same
-from umekomi import AuthError, BertClient, SetupError
+from umekomi import AuthError, BertClient, InputError, SetupError
 from umekomi_server import Server
 from umekomi_server.serving.access import Key
 from umekomi_server.settings import Settings
+from umekomi_server.text.normalize import widen
 from umekomi_shared.addresses import Address
 
 
@@ -104,3 +105,15 @@ def test_only_the_public_port_can_be_connected_to(locked):
     ]
     named = {found.laddr for found in sockets if found.laddr}
     assert named == {("127.0.0.1", Address.parse(locked.address).port)}
+
+
+@pytest.mark.parametrize(
+    "form", ["{}＠box:5550", "{}", "{}box:5550", "{} box", "box:5550@{}", "box@{}:5550", "{}%40box", "{}@box：5550"]
+)
+def test_a_mistyped_address_never_shows_its_key(tmp_path, form):
+    key = Key.load(tmp_path / "key")
+    for secret in (Address("box", 1, key.for_clients).connection_string.partition("@")[0], key.bearer):
+        for typed in (secret, f"{secret[:30]}\n{secret[30:]}", widen(secret)):
+            with pytest.raises(InputError) as raised:
+                BertClient(form.format(typed))
+            assert not any(typed[at : at + 12] in str(raised.value) for at in range(len(typed) - 11))

@@ -13,6 +13,10 @@ from umekomi_shared.errors import InputError
 DEFAULT_PORT = 5550
 _FORM = re.compile(r"(?:tcp://)?(?:(?P<key>[^@]*)@)?(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?")
 
+# A key whose @ is lost would be sent to a name server, and be quoted in every message about the host.
+_KEY_AS_HOST = re.compile(r"[^\W_]{40}")
+_PART_OF_A_KEY = re.compile(r"[^\W_]{12,}")
+
 
 @dataclass(frozen=True)
 class Address:
@@ -24,8 +28,10 @@ class Address:
     def parse(cls, text: str | None = None) -> Address:
         text = text or os.environ.get("UMEKOMI_SERVER") or "localhost"
         match = _FORM.fullmatch(text.strip())
-        if not match or not 0 < int(match["port"] or DEFAULT_PORT) < 65536:
-            raise InputError(f"{text.rpartition('@')[2]!r} is not an address; write host:port, or KEY@host:port")
+        if not match or not 0 < int(match["port"] or DEFAULT_PORT) < 65536 or _KEY_AS_HOST.search(match["host"]):
+            shown = _PART_OF_A_KEY.sub("…", text.rpartition("@")[2])
+            hint = "" if text.isascii() else ", in half-width characters"
+            raise InputError(f"{shown!r} is not an address; write host:port, or KEY@host:port{hint}")
         key = match["key"]
         if key is not None and not re.fullmatch(r"[A-Z2-7]{103}", key):
             raise InputError("the key before the @ is cut short or mistyped; copy it again from `umekomi-server key`")
