@@ -117,3 +117,10 @@ def test_a_mistyped_address_never_shows_its_key(tmp_path, form):
             with pytest.raises(InputError) as raised:
                 BertClient(form.format(typed))
             assert not any(typed[at : at + 12] in str(raised.value) for at in range(len(typed) - 11))
+
+
+def test_with_no_home_the_key_asks_for_a_place(monkeypatch):
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("os.getuid", lambda: 1_999_999_999)  # who is in no passwd file
+    with pytest.raises(SetupError, match="set HOME, or choose a --key-file"):
+        Key.load(Settings.key_file)

@@ -28,7 +28,10 @@ class Key:
     @classmethod
     def load(cls, file: str, replace: bool = False) -> Key:
         """It is made on first use."""
-        path = Path(file).expanduser()
+        try:
+            path = Path(file).expanduser()
+        except RuntimeError:
+            raise SetupError(f"there is no home folder to keep {file} in; set HOME, or choose a --key-file") from None
         try:
             if replace or not path.exists():
                 _write_new(path, replace)
