@@ -18,6 +18,7 @@ from support.reference import assert_same
 from umekomi import BertClient, SetupError
 from umekomi_server import Server
 from umekomi_server.flags import add_flags, given_settings
+from umekomi_server.machine import cpu_quotas
 from umekomi_server.settings import Settings
 from umekomi_shared.addresses import Address
 
@@ -68,3 +69,24 @@ def test_every_flag_has_a_variable_which_the_flag_overrules(monkeypatch):
     monkeypatch.setenv("UMEKOMI_NO_AUTH", "perhaps")
     with pytest.raises(SetupError, match="UMEKOMI_NO_AUTH is 'perhaps'"):
         given_settings(parser.parse_args([]), Settings)
+
+
+V1 = "11:cpuset:/other\n4:cpu,cpuacct:/docker/abc\n0::/\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/a.slice/b.service\n", {"a.slice/cpu.max": "250000 100000", "a.slice/b.service/cpu.max": "max 1"}, [3]),
+        ("0::/\n", {"cpu.max": "50000 100000\n"}, [1]),
+        (V1, {"cpu/docker/abc/cpu.cfs_quota_us": "400000\n", "cpu/docker/abc/cpu.cfs_period_us": "100000\n"}, [4]),
+        # Inside a container, its own group is the top of what is mounted.
+        (V1, {"cpu/cpu.cfs_quota_us": "150000\n", "cpu/cpu.cfs_period_us": "100000\n"}, [2]),
+        (V1, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, []),
+    ],
+)
+def test_a_cpu_quota_is_read_under_both_versions_of_cgroups(tmp_path, groups, files, cores):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{name}": files[name] for name in files}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cpu_quotas(tmp_path)) == cores

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 # The environments of worker processes.
@@ -25,14 +26,23 @@ FOR_MODEL = FOR_OTHERS | {
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container's or a service's quota, which may be set on any group above ours.
+    return min([cores, *cpu_quotas(Path("/"))])
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """A container's or a service's quotas in cores, under cgroup v1 or v2. Any group above ours may set one."""
     with contextlib.suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2])
-        for level in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, Path(f"/sys/fs/cgroup{level}/cpu.max").read_text().split())
-                cores = min(cores, math.ceil(quota / period))
-    return cores
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            mount, group = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(path.lstrip("/"))
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            for level in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # With no quota, v2 says "max" and v1 says -1.
+                    quota, period = map(int, " ".join((mount / level / file).read_text() for file in files).split())
+                    if quota > 0:
+                        yield math.ceil(quota / period)
 
 
 def release_free_memory() -> None:
