@@ -90,3 +90,34 @@ def test_a_cpu_quota_is_read_under_both_versions_of_cgroups(tmp_path, groups, fi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cpu_quotas(tmp_path)) == cores
+
+
+def settings_under(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    parser = argparse.ArgumentParser()
+    add_flags(parser, Settings)
+    return given_settings(parser.parse_args([]), Settings)
+
+
+@pytest.mark.parametrize(
+    ("variable", "advice"),
+    [
+        ("UMEKOMI_MAX_SEQLEN", "did you mean UMEKOMI_MAX_SEQ_LEN"),
+        ("UMEKOMI_POOLING_LAYERS", r"did you mean UMEKOMI_POOLING_LAYER\?"),
+        ("umekomi_model", "did you mean UMEKOMI_MODEL"),
+        ("UMEKOMI_XYZZY", "unset it"),
+    ],
+)
+def test_a_misspelt_variable_is_an_error_that_names_the_near_match(monkeypatch, variable, advice):
+    with pytest.raises(SetupError, match=f"{variable} is set.*{advice}"):
+        settings_under(monkeypatch, {variable: "64"})
+
+
+def test_the_variables_of_kubernetes_and_of_the_client_are_passed_over(monkeypatch):
+    link = {"SERVICE_HOST": "10.0.0.11", "SERVICE_PORT": "5550", "SERVICE_PORT_ZMQ": "5550"}
+    link |= {"PORT": "tcp://10.0.0.11:5550", "PORT_5550_TCP": "tcp://10.0.0.11:5550", "PORT_5550_TCP_PROTO": "tcp"}
+    link |= {"PORT_5550_TCP_PORT": "5550", "PORT_5550_TCP_ADDR": "10.0.0.11"}
+    variables = {f"{service}_{name}": link[name] for service in ("UMEKOMI", "UMEKOMI_HTTP") for name in link}
+    variables |= {"UMEKOMI_SERVER": "box", "UMEKOMI_EPOCHS": "2", "UMEKOMI_MAX_SEQ_LEN": "64"}
+    assert settings_under(monkeypatch, variables) == {"max_seq_len": 64}

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import difflib
 import os
+import re
 from collections.abc import Collection
 from typing import Any
 
-from umekomi_server.settings import flag_of
+from umekomi_server.settings import Settings, TrainingSettings, flag_of
 from umekomi_shared.errors import SetupError
 
 _YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_PREFIX = "UMEKOMI_"
+# The client's variable, that of the tests and benchmarks, and those of deploy/haproxy.cfg.
+_OF_OTHER_PROGRAMS = re.compile(r"SERVER|DATA|PROXY|(FIRST|SECOND)(_HTTP)?")
+# Kubernetes describes each Service in variables that begin with its name, such as UMEKOMI_SERVICE_HOST.
+_SERVICE_LINK = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
 
 
 def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[str] = ()) -> None:
@@ -29,13 +36,31 @@ def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[s
 
 def given_settings(arguments: argparse.Namespace, settings: Any) -> dict[str, Any]:
     """What the flags say, or failing that the environment."""
-    given = {}
+    given, variables = {}, _variables()
     for field in dataclasses.fields(settings):
         if (value := getattr(arguments, field.name, None)) is not None:
             given[field.name] = value
-        elif hasattr(arguments, field.name) and (text := os.environ.get(_variable(field.name))):
+        elif hasattr(arguments, field.name) and (text := variables.get(field.name.upper())):
             given[field.name] = _parsed(text, field)
     return given
+
+
+def _variables() -> dict[str, str]:
+    """The settings in the environment, without the prefix. A misspelt one would otherwise be ignored unseen."""
+    known = [field.name.upper() for kind in (Settings, TrainingSettings) for field in dataclasses.fields(kind)]
+    found = {}
+    for variable, text in os.environ.items():
+        name = variable[len(_PREFIX) :]
+        if not variable.upper().startswith(_PREFIX) or not text or _OF_OTHER_PROGRAMS.fullmatch(name):
+            continue
+        if _SERVICE_LINK.fullmatch(name) or (name.endswith("PORT") and re.match("(tcp|udp|sctp)://", text)):
+            continue
+        if name not in known or not variable.startswith(_PREFIX):
+            near = difflib.get_close_matches(name.upper(), known, 1, 0.5)
+            advice = f"did you mean {_PREFIX}{near[0]}?" if near else "unset it, or give it another prefix"
+            raise SetupError(f"{variable} is set, but there is no such setting; {advice}")
+        found[name] = text
+    return found
 
 
 def _parsed(text: str, field: dataclasses.Field[Any]) -> Any:
@@ -49,4 +74,4 @@ def _parsed(text: str, field: dataclasses.Field[Any]) -> Any:
 
 
 def _variable(name: str) -> str:
-    return f"UMEKOMI_{name.upper()}"
+    return _PREFIX + name.upper()
