@@ -97,7 +97,9 @@ def test_with_no_address_the_command_starts_a_ray_of_its_own_on_loopback(tiny, t
     (tmp_path / "in.txt").write_text("猫\n\n犬\n", "utf-8")
     command = [UMEKOMI_SERVER, "corpus", "in.txt", "--output", "out", "--model", tiny.folder, "--precision", "float32"]
     hosts = set()
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"RAY_ADDRESS": ""}) as job:
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ | {"RAY_ADDRESS": "", "UMEKOMI_POOLING_LAYER": "0"}
+    ) as job:
 
         def look():
             with contextlib.suppress(psutil.Error):
@@ -113,4 +115,4 @@ def test_with_no_address_the_command_starts_a_ray_of_its_own_on_loopback(tiny, t
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     table = pd.read_parquet(tmp_path / "out").sort_values("line")
     assert list(table["line"]) == [1, 3]
-    assert_same(list(table["vector"]), tiny.expected(["猫", "犬"]))
+    assert_same(list(table["vector"]), tiny.expected(["猫", "犬"], [0]))

@@ -93,8 +93,8 @@ def _corpus(arguments: argparse.Namespace) -> None:
     from umekomi_server.corpus import embed_corpus
 
     options = given_options(arguments)
-    # --pooling-layer and --pooling-strategy are options here, though `serve` has settings of those names.
-    settings = {name: value for name, value in given_settings(arguments, ModelSettings).items() if name in _MODEL_FLAGS}
+    # The pooling flags are options here. Their variables are settings, as for `serve`, and so give the same vectors.
+    settings = {name: value for name, value in given_settings(arguments, ModelSettings).items() if name not in options}
     own = {name: getattr(arguments, name) for name in ("format", "column", "id_column", "address", "tokenizers")}
     fingerprint = embed_corpus(arguments.files, arguments.output, options=options, **own, **settings)
     print(f"wrote {arguments.output} (fingerprint {fingerprint})")
