@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES
 from support.reference import assert_same
-from umekomi import InputError
+from umekomi import InputError, SetupError
 from umekomi_server import Embedder
 from umekomi_server.text.windows import cuts
 
@@ -19,8 +19,7 @@ def windows_of(ids):
     return [ids[start:end] for start, end in zip(starts, [*starts[1:], None])]
 
 
-@pytest.mark.parametrize("layers", reference.LAYERS, ids=str)
-@pytest.mark.parametrize("strategy", reference.STRATEGIES)
+@pytest.mark.parametrize(("layers", "strategy"), reference.CHOICES, ids=str)
 def test_every_strategy_at_every_choice_of_layers(tiny, embedder, strategy, layers):
     texts = [*SENTENCES, "", " \n"]
     got = embedder.encode(texts, pooling_layer=layers, pooling_strategy=strategy)
@@ -137,6 +136,9 @@ def test_a_missing_pooler_is_an_error_and_never_random(tmp_path):
         ({"pooling_strategy": "MEAN"}, "one of REDUCE_MEAN"),
         ({"layer_weights": [1]}, "one weight for each layer"),
         ({"pooling_layer": 0, "layer_weights": [float("nan")]}, "a number from"),
+        ({"pooling_strategy": "CLS_POOLED", "pooling_layer": 0}, "last layer alone"),
+        ({"pooling_strategy": "CLS_POOLED", "pooling_layer": [-1, -1]}, "last layer alone"),
+        ({"pooling_strategy": "CLS_POOLED", "pooling_layer": 3, "layer_weights": [2]}, "last layer alone"),
         ({"dimensions": 65}, "only 64"),
         ({"normalise": True}, "no option 'normalise'"),
         ({"normalize": "no"}, "True or False"),
@@ -147,3 +149,12 @@ def test_a_missing_pooler_is_an_error_and_never_random(tmp_path):
 def test_a_bad_option_is_named(client, options, message):
     with pytest.raises(InputError, match=message):
         client.encode(["猫"], **options)
+
+
+def test_a_default_of_cls_pooled_takes_no_other_layer_either(tiny):
+    with pytest.raises(SetupError, match="last layer alone"):
+        Embedder(tiny.folder, pooling_strategy="CLS_POOLED", pooling_layer=[-2])
+    with Embedder(tiny.folder, pooling_strategy="CLS_POOLED") as embedder:
+        assert embedder.encode_words("猫", pooling_layer=0).vectors.shape == (1, 64)
+        with pytest.raises(InputError, match="last layer alone"):
+            embedder.encode("猫", pooling_layer=0)

@@ -1,6 +1,5 @@
 """The accuracy table, with real weights from the hub."""
 
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -25,7 +24,7 @@ def outputs_of(name, texts):
 
 def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches():
     outputs = outputs_of(MULTILINGUAL, TEXTS)
-    choices = list(itertools.product(reference.LAYERS, reference.STRATEGIES))
+    choices = reference.CHOICES
     with Server(MULTILINGUAL) as server, server.client() as client:
         used = client.status()["precision"]
 

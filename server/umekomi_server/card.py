@@ -66,6 +66,12 @@ def with_pooling(card: Card, options: Options) -> Card:
     for layer in card.layers:
         if not -card.depth <= layer < card.depth:
             raise InputError(f"pooling_layer is {layer}; this model's layers are {-card.depth} to {card.depth - 1}")
+    is_last = [layer % card.depth for layer in options.pooling_layer or (-1,)] == [card.depth - 1]
+    if card.strategy == "CLS_POOLED" and (options.layer_weights or not is_last):
+        raise InputError(
+            "CLS_POOLED is the pooler's output, which reads the last layer alone; "
+            "leave out pooling_layer and layer_weights, or use CLS_TOKEN"
+        )
     return card
 
 

@@ -5,6 +5,7 @@ import torch
 
 STRATEGIES = ["REDUCE_MEAN", "REDUCE_MAX", "REDUCE_MEAN_MAX", "CLS", "SEP_TOKEN", "CLS_POOLED", "NONE"]
 LAYERS = [[-1], [-2], [0], [-4, -3, -2, -1]]
+CHOICES = [(layers, name) for layers in LAYERS for name in STRATEGIES if name != "CLS_POOLED" or layers == [-1]]
 
 
 @torch.no_grad()
