@@ -145,3 +145,15 @@ def test_bad_input_is_a_clear_error_and_leaves_nothing(tiny, train, tmp_path, ro
     with pytest.raises(SystemExit, match=message):
         train(tiny.folder, rows, *flags)
     assert [path.name for path in tmp_path.iterdir()] == ["reviews.csv"]
+
+
+def test_spellings_of_one_label_are_one_class_and_blank_texts_are_skipped(tiny, train, tmp_path):
+    labels = ["positive"] * 3 + ["Positive", "ネガティブ", "ネガティブ", "ﾈｶﾞﾃｨﾌﾞ", "1", "1", "1.0", "1.5"]
+    held = write(tmp_path / "held.csv", [("猫", "ＰＯＳＩＴＩＶＥ"), ("犬", "1")])
+    rows = [*(("猫", label) for label in labels), ("", "positive"), ("　", "other")]
+    said = train(tiny.folder, rows, "--epochs", "1", "--validation", held)
+    assert "the labels 'ネガティブ' and 'ﾈｶﾞﾃｨﾌﾞ' are taken as one class, 'ネガティブ'" in said
+    assert "2 rows with a blank text skipped" in said
+    assert "11 texts to train on, 2 to validate on, 4 labels" in said
+    with Embedder(tmp_path / "out") as served:
+        assert served.status()["labels"] == ["1", "1.5", "positive", "ネガティブ"]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -26,11 +28,13 @@ def read_split(
 ) -> tuple[list[Example], list[Example], list[str]]:
     """The training examples, the validation examples, and the labels."""
     examples = _read(arguments.file, arguments)
+    held = _read(arguments.validation, arguments) if arguments.validation else []
+    usual = _usual_spellings([example.label for example in examples], [example.label for example in held])
+    examples, held = ([one._replace(label=usual[one.label]) for one in part] for part in (examples, held))
     counts = Counter(example.label for example in examples)
     if len(counts) < 2:
         raise InputError(f"{arguments.file} has only the label {examples[0].label!r}; a classifier needs two or more")
-    if arguments.validation:
-        held = _read(arguments.validation, arguments)
+    if held:
         if stranger := next((example for example in held if example.label not in counts), None):
             raise InputError(f"{stranger.origin} has the label {stranger.label!r}, which no training text has")
         return examples, held, sorted(counts)
@@ -59,11 +63,34 @@ def _read(path: Path, arguments: argparse.Namespace) -> list[Example]:
         *([Column("--pair-column", arguments.pair_column)] if arguments.pair_column else []),
         Column("--label-column", arguments.label_column, ("label", "class", "category", "ラベル", "分類", "カテゴリ")),
     ]
-    examples = []
+    examples, blank = [], 0
     for number, (*sides, label) in Table(path, columns, Layout.of(arguments)):
+        if not all(sides):
+            blank += 1
+            continue
         if not label:
             raise InputError(f"{path}: row {number} has no label")
         examples.append(Example(sides if arguments.pair_column else sides[0], label, f"{path}: row {number}"))
     if not examples:
         raise InputError(f"{path} has no texts")
+    if blank:
+        print(f"{path}: {blank:,} rows with a blank text skipped")
     return examples
+
+
+def _usual_spellings(training: list[str], validation: list[str]) -> dict[str, str]:
+    """For each label, the spelling that its class has most often in the training file. It says which it joins."""
+    counts = Counter(training)
+    classes: dict[str, list[str]] = {}
+    for label in sorted(dict.fromkeys(training + validation), key=counts.__getitem__, reverse=True):
+        classes.setdefault(_folded(label), []).append(label)
+    for spellings in classes.values():
+        if len(spellings) > 1:
+            print(f"the labels {' and '.join(map(repr, spellings))} are taken as one class, {spellings[0]!r}")
+    return {label: spellings[0] for spellings in classes.values() for label in spellings}
+
+
+def _folded(label: str) -> str:
+    """Without case, width, invisible characters, or the .0 that a table of floats puts after a whole number."""
+    visible = "".join(character for character in label if unicodedata.category(character) != "Cf")
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(unicodedata.normalize("NFKC", visible).casefold().split()))
