@@ -1,5 +1,7 @@
+import os
 import random
 import re
+import stat
 import sys
 
 import numpy as np
@@ -157,3 +159,13 @@ def test_spellings_of_one_label_are_one_class_and_blank_texts_are_skipped(tiny, 
     assert "11 texts to train on, 2 to validate on, 4 labels" in said
     with Embedder(tmp_path / "out") as served:
         assert served.status()["labels"] == ["1", "1.5", "positive", "ネガティブ"]
+
+
+def test_another_user_can_read_what_was_trained(tiny, train, tmp_path):
+    before = os.umask(0o022)
+    try:
+        train(tiny.folder, reviews(40, seed=0), "--epochs", "1")
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE((tmp_path / "out").stat().st_mode) == 0o755
+    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "out").iterdir()} == {0o644}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,9 @@ def _validate(learner: Learner, features: Features) -> Scores:
 def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
     source, tokenizer, card = embedder.source, embedder.tokenizer, embedder.card
     learner.model.save_pretrained(folder)
+    # safetensors makes its files private whatever the umask, and a server runs as another user.
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", file)
     for name in _TOKENIZER_FILES.split():
         if source.has(source.encoder_folder + name):
             (folder / name).write_bytes(source.read(source.encoder_folder + name))
