@@ -103,7 +103,7 @@ def test_only_the_public_port_can_be_connected_to(locked):
     sockets = [
         found for process in (front, *front.children(recursive=True)) for found in process.net_connections("all")
     ]
-    named = {found.laddr for found in sockets if found.laddr}
+    named = {found.laddr for found in sockets if found.laddr and "@cuda-" not in str(found.laddr)}  # NVIDIA's own
     assert named == {("127.0.0.1", Address.parse(locked.address).port)}
 
 

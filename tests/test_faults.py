@@ -245,7 +245,7 @@ def test_no_way_of_stopping_leaves_a_process_or_a_file(tmp_path, jumanpp, how):
     assert front.returncode == (-how if how == signal.SIGKILL else 0)
     wait_for(lambda: all(map(is_gone, family)))
     assert len(family) >= 5
-    assert not list(scratch.iterdir())
+    assert {path.name for path in scratch.iterdir()} <= {".nv"}  # the cache of NVIDIA's driver
 
 
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048, reason="needs 2,048 descriptors")
