@@ -7,7 +7,7 @@ import sys
 import pytest
 import transformers
 from sentence_transformers import SentenceTransformer
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from support import checkpoints, corpus, reference
 from support.checkpoints import TOHOKU_V1, TOHOKU_V3, bert_folder, write_json
@@ -106,16 +106,6 @@ def test_sentencepiece_after_jumanpp(tmp_path, jumanpp, segmented, name, file, c
     if "auto" not in name:
         with pytest.raises(SetupError, match="--segmenter"):
             Embedder((tmp_path / name).rename(tmp_path / "unknown"))
-
-
-def test_sentencepiece_normalises_even_where_transformers_drops_that(tmp_path, monkeypatch):
-    pieces = checkpoints.sentencepiece_model(tmp_path / "spm.model", [*SENTENCES, "New York 1.5"])
-    checkpoints.generated(transformers.DebertaV2Model, pieces.vocab_size()).save_pretrained(tmp_path)
-    converted = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    converted.backend_tokenizer.normalizer = normalizers.NFC()  # as in transformers 5.20
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: converted)
-    with Embedder(tmp_path, segmenter="none") as embedder:
-        assert embedder.tokenize("Ｎｅｗ １．５ ｽ").ids == [2, *pieces.encode("Ｎｅｗ １．５ ｽ"), 3]
 
 
 def test_an_unknown_model_of_segmented_text_needs_the_segmenter_named(tmp_path):

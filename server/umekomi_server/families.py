@@ -11,6 +11,7 @@ from umekomi_server.source import Source
 from umekomi_shared.errors import SetupError
 
 RECORD = "umekomi.json"  # what `train` writes beside the weights
+RECORD_FORMAT = 2  # Format 1 has the same fields, but there LUKE's ids are those of transformers' conversion.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ _NAMED = [
 
 def family_of(source: Source) -> Family:
     if record := source.json(RECORD):
-        if record["format"] != 1:
+        if record["format"] not in (1, RECORD_FORMAT):
             raise SetupError(f"{source.name} was trained by a newer umekomi; upgrade to serve it")
         return Family(record["segmenter"], record["max_length"])
     if hashlib.sha256("\n".join(source.wordpieces or ()).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY:

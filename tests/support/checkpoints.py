@@ -85,14 +85,15 @@ def kyoto_folder(folder, entries=None):
     return model.bert
 
 
-def sentencepiece_model(path, lines):
-    """Trained on the lines, with BERT's special tokens."""
+def sentencepiece_model(path, lines, **changes):
+    """Trained on the lines, by default with BERT's special tokens."""
     written = io.BytesIO()
+    options = {"vocab_size": 200, "hard_vocab_limit": False, "character_coverage": 1.0, "minloglevel": 2}
+    options |= {"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3, "control_symbols": ["[MASK]"], "num_threads": 1}
+    options |= {"pad_piece": "[PAD]", "unk_piece": "[UNK]", "bos_piece": "[CLS]", "eos_piece": "[SEP]"}
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines * 20), model_writer=written, vocab_size=200, hard_vocab_limit=False,
-        character_coverage=1.0, pad_id=0, unk_id=1, bos_id=2, eos_id=3, pad_piece="[PAD]", unk_piece="[UNK]",
-        bos_piece="[CLS]", eos_piece="[SEP]", control_symbols=["[MASK]"], minloglevel=2, num_threads=1,
-    )  # fmt: skip
+        sentence_iterator=iter(lines * 20), model_writer=written, **options | changes
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(written.getvalue())
     return sentencepiece.SentencePieceProcessor(model_proto=written.getvalue())

@@ -1,24 +1,58 @@
-"""Building the `tokenizers` pipeline that turns words, or raw text, into ids."""
+"""Building and running a `tokenizers` pipeline, for the vocabularies that are not SentencePiece's."""
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any
 
+import numpy as np
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from umekomi_server.source import Source
+from umekomi_server.text import token_names
+from umekomi_server.text.spans import Span
+from umekomi_server.text.subword_model import Frames
 from umekomi_shared.errors import SetupError
+
+
+class Pipeline:
+    """A `tokenizers` pipeline as a `SubwordModel`."""
+
+    def __init__(self, backend: Tokenizer, entries: dict[str, int]) -> None:
+        _make_literal(backend)
+        self._backend, self.frames = backend, Frames.of(backend.post_processor)
+        self.size = 1 + max([*entries.values(), *backend.get_added_tokens_decoder()])
+        named = getattr(backend.model, "unk_token", None)
+        unknowns = (backend.token_to_id(token) for token in (named, "<unk>", "[UNK]") if token)
+        self.unknown = next((id for id in unknowns if id is not None), -1)
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
+        found = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return np.fromiter(itertools.chain(*found), np.int32), list(map(len, found))
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def name_of(self, id: int) -> str:
+        return self._backend.id_to_token(id) or ""
+
+    def id_of(self, name: str) -> int | None:
+        return self._backend.token_to_id(name)
 
 
 def own(source: Source) -> Tokenizer:
     """The tokenizer that came with the model."""
     file = source.encoder_folder + "tokenizer.json"
     if source.has(file):
-        return Tokenizer.from_buffer(source.read(file))
+        try:
+            return Tokenizer.from_buffer(source.read(file))
+        except ValueError as error:
+            raise token_names.damaged(source, error) from error
     if source.wordpieces and source.config["model_type"] != "mpnet":
         entries, config = _numbered(source.wordpieces), source.tokenizer_config
-        backend = _finished(models.WordPiece(entries, unk_token=_special(source, "unk")), source)
+        backend = _finished(models.WordPiece(entries, unk_token=token_names.special(source, "unk")), source)
         backend.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),
             strip_accents=False if "が" in entries else config.get("strip_accents"),
@@ -27,33 +61,30 @@ def own(source: Source) -> Tokenizer:
         backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         return backend
     folder = source.on_disk(source.encoder_folder)
-    if folder is None or not (any(folder.glob("*.model")) or any(folder.glob("vocab.*"))):
-        raise SetupError(f"{source.name} has no tokenizer.json or vocab.txt")
+    if folder is None or not any([*folder.glob("vocab.*"), *folder.glob("*.model")]):
+        raise SetupError(
+            f"{source.name} has no tokenizer.json, vocab.txt or SentencePiece file; "
+            "copy its tokenizer's files from the model that it was made from"
+        )
     from transformers import AutoTokenizer
 
     converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not hasattr(converted, "backend_tokenizer"):
-        raise SetupError(f"the tokenizer of {source.name}, {type(converted).__name__}, is not supported")
-    backend = converted.backend_tokenizer
-    # Some releases of transformers drop SentencePiece's normalising, which turns wide letters into [UNK].
-    if (file := folder / converted.vocab_files_names.get("vocab_file", "")).suffix == ".model" and file.is_file():
-        charsmap = _sentencepiece_proto(file.read_bytes()).normalizer_spec.precompiled_charsmap
-        if charsmap and "Precompiled" not in repr(backend.normalizer):
-            backend.normalizer = _in_turn(backend.normalizer, normalizers.Precompiled(charsmap))
-    return backend
+        raise SetupError(
+            f"{source.name} uses {type(converted).__name__}, which umekomi can't run; add its tokenizer.json"
+        )
+    return converted.backend_tokenizer
 
 
 def japanese(source: Source, entries: dict[str, int] | None = None) -> Tokenizer:
     """The subword step of BertJapaneseTokenizer. By default that is WordPiece, on white space only."""
     config = source.tokenizer_config
     kind = config.get("subword_tokenizer_type", "wordpiece") if config.get("do_subword_tokenize", True) else "word"
-    if kind == "sentencepiece":
-        return _sentencepiece(source)
     entries = entries or _numbered(source.wordpieces or ())
     if not entries:
-        raise SetupError(f"{source.name} has no vocab.txt")
+        raise SetupError(f"{source.name} has no vocab.txt; copy it from the model that this one was made from")
     model = models.WordPiece if kind == "wordpiece" else models.WordLevel
-    backend = _finished(model(entries, unk_token=_special(source, "unk")), source)
+    backend = _finished(model(entries, unk_token=token_names.special(source, "unk")), source)
     steps: list[Any] = [pre_tokenizers.WhitespaceSplit()]
     cleaning: list[Any] = []
     if config.get("word_tokenizer_type") == "basic" and config.get("do_word_tokenize", True):
@@ -77,10 +108,10 @@ def word_level(entries: dict[str, int]) -> Tokenizer:
 
 def lower_case(backend: Tokenizer) -> None:
     """Lower-casing alone, which keeps dakuten."""
-    backend.normalizer = _in_turn(normalizers.Lowercase(), backend.normalizer)
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
 
 
-def make_literal(backend: Tokenizer) -> None:
+def _make_literal(backend: Tokenizer) -> None:
     """Have it read a text whole, unpadded, and with any `[SEP]` in it as mere text."""
     backend.no_truncation()
     backend.no_padding()
@@ -92,51 +123,15 @@ def make_literal(backend: Tokenizer) -> None:
         backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), apart])
 
 
-def _in_turn(*steps: Any) -> normalizers.Normalizer:
-    """A tokenizer's own step may be None."""
-    return normalizers.Sequence(list(filter(None, steps)))
-
-
-def _sentencepiece_proto(data: bytes) -> Any:
-    from sentencepiece import sentencepiece_model_pb2
-
-    return sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
-
-
-def _sentencepiece(source: Source) -> Tokenizer:
-    proto = _sentencepiece_proto(source.read(source.encoder_folder + "spiece.model"))
-    if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
-        raise SetupError(f"spiece.model of {source.name} is not a unigram model, the only kind that is supported")
-    pieces = [(piece.piece, piece.score) for piece in proto.pieces]
-    backend = _finished(models.Unigram(pieces, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback), source)
-    if charsmap := proto.normalizer_spec.precompiled_charsmap:
-        backend.normalizer = normalizers.Precompiled(charsmap)
-    spaces = pre_tokenizers.Metaspace(prepend_scheme="always" if proto.normalizer_spec.add_dummy_prefix else "never")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaces])
-    return backend
-
-
 def _finished(model: models.Model, source: Source) -> Tokenizer:
     backend = Tokenizer(model)
-    specials = {role: _special(source, role) for role in ("cls", "sep", "unk", "pad", "mask")}
-    ids: dict[str, Any] = {role: backend.token_to_id(token) for role, token in specials.items()}
-    for role in ("cls", "sep", "unk"):
-        if ids[role] is None:
-            raise SetupError(f"the vocabulary of {source.name} has no {specials[role]}")
-    backend.post_processor = processors.BertProcessing((specials["sep"], ids["sep"]), (specials["cls"], ids["cls"]))
-    backend.add_special_tokens([token for role, token in specials.items() if ids[role] is not None])
-    listed = (source.tokenizer_config.get("added_tokens_decoder") or {}).values()
-    added = [*source.json(source.encoder_folder + "added_tokens.json"), *(token["content"] for token in listed)]
-    # transformers finds these before it cuts words, which changes the words around them.
-    if strangers := [token for token in added if backend.token_to_id(token) is None]:
-        raise SetupError(f"{source.name} adds tokens to its vocabulary, such as {strangers[0]}; that is not supported")
+    backend.post_processor = token_names.bert_framing(source, backend.token_to_id)
+    token_names.special_id(source, "unk", backend.token_to_id)
+    specials = (token_names.special(source, role) for role in token_names.ROLES)
+    backend.add_special_tokens([token for token in specials if backend.token_to_id(token) is not None])
+    added, _ = token_names.added_tokens(source)
+    token_names.refuse_added(source, [token for token in added if backend.token_to_id(token) is None])
     return backend
-
-
-def _special(source: Source, role: str) -> str:
-    named = source.json(source.encoder_folder + "special_tokens_map.json") | source.tokenizer_config
-    token = named.get(f"{role}_token") or f"[{role.upper()}]"
-    return token["content"] if isinstance(token, dict) else token
 
 
 def _numbered(entries: Any) -> dict[str, int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import tokenizers
 from tokenizers import models
@@ -11,7 +12,8 @@ from umekomi_server.card import Card
 from umekomi_server.families import RECORD, family_of
 from umekomi_server.settings import CHOOSE_A_SEGMENTER
 from umekomi_server.source import Source
-from umekomi_server.text import backends, vocabulary
+from umekomi_server.text import backends, sentencepiece_files, vocabulary
+from umekomi_server.text.subword_model import SubwordModel
 from umekomi_server.tokens import STATIC_SPECIALS
 from umekomi_shared.errors import SetupError
 
@@ -28,17 +30,37 @@ _STATED = {
 class Scheme:
     segmenter: str
     normalization: str
-    backend: tokenizers.Tokenizer
+    model: SubwordModel
     entries: dict[str, int]
+    rules: list[Any]  # for the fingerprint: what decides the ids, beside the entries and what a few samples show
 
 
 def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] | None) -> Scheme:
     if static_words is not None:
         entries = {word: id for id, word in enumerate([*STATIC_SPECIALS, *static_words])}
-        return Scheme(asked, vocabulary.normalization_of(entries), backends.word_level(entries), entries)
+        model = backends.Pipeline(backends.word_level(entries), entries)
+        return Scheme(asked, vocabulary.normalization_of(entries), model, entries, [])
     config = source.tokenizer_config
     tokenizer_class = config.get("tokenizer_class") or source.config.get("tokenizer_class")
     is_japanese_class = tokenizer_class == "BertJapaneseTokenizer" or "word_tokenizer_type" in config
+    stated = config.get("word_tokenizer_type") if config.get("do_word_tokenize", True) else None
+    if pieces := sentencepiece_files.load(source, is_japanese_class, card.lower_case):
+        is_segmented = vocabulary.is_of_segmented_text(pieces.entries, is_wordpiece=False)
+        segmenter = asked if asked != "auto" else _own_segmenter(source, stated, is_segmented)
+        normalization = _stated_normalization(config, stated)
+        scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest, pieces.model.frames])
+    else:
+        scheme = _with_tokenizers(source, card, asked, stated, is_japanese_class)
+    if not scheme.model.frames.head:
+        raise SetupError(
+            f"the tokenizer of {source.name} puts no special token before a text, as a BERT-like encoder's does. "
+            "If its authors add one themselves, put it in the post_processor of tokenizer.json"
+        )
+    return replace(scheme, normalization=source.json(RECORD).get("normalization", scheme.normalization))
+
+
+def _with_tokenizers(source: Source, card: Card, asked: str, stated: str | None, is_japanese_class: bool) -> Scheme:
+    config = source.tokenizer_config
     backend = backends.japanese(source) if is_japanese_class else backends.own(source)
     entries = backend.get_vocab(False)
     is_wordpiece = isinstance(backend.model, models.WordPiece)
@@ -48,25 +70,29 @@ def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] 
             f"{source.name} has a vocabulary of characters, and no tokenizer_config.json that says so; "
             "copy that file from the model that it was made from"
         )
-    stated = config.get("word_tokenizer_type") if config.get("do_word_tokenize", True) else None
     segmenter = asked if asked != "auto" else _own_segmenter(source, stated, is_segmented)
     if segmenter != "none" and isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
-        raise SetupError(f"{source.name} has a byte-level tokenizer, which umekomi can't run after a segmenter")
-
-    normalization = "none"  # A model's own tokenizer brings its own.
-    if stated not in (None, "basic"):
-        narrows = (config.get(f"{stated}_kwargs") or {}).get("normalize_text", True)
-        is_wide = is_wordpiece and vocabulary.normalization_of(entries) == "widen"
-        normalization = "widen" if is_wide else "nfkc" if narrows else "none"
+        raise SetupError(
+            f"{source.name} has a byte-level tokenizer, which umekomi can't run after a segmenter; "
+            "pass --segmenter none, and send text that is already cut, with spaces between the words"
+        )
+    normalization = _stated_normalization(config, stated)
+    if stated not in (None, "basic") and is_wordpiece and vocabulary.normalization_of(entries) == "widen":
+        normalization = "widen"
     elif stated is None and is_wordpiece and is_segmented:
         # Its files describe BERT's tokenizer, which would cut the words apart and strip their dakuten.
         backend = backends.japanese(source, entries)
         normalization = vocabulary.normalization_of(entries)
-    normalization = source.json(RECORD).get("normalization", normalization)
     has_capitals = any(letter in entries for letter in "AＡ")
     if card.lower_case or (config.get("do_lower_case") and (is_japanese_class or (is_segmented and not has_capitals))):
         backends.lower_case(backend)
-    return Scheme(segmenter, normalization, backend, entries)
+    return Scheme(segmenter, normalization, backends.Pipeline(backend, entries), entries, [])
+
+
+def _stated_normalization(config: dict[str, Any], stated: str | None) -> str:
+    """That of BertJapaneseTokenizer's segmenters. Any other tokenizer brings its own."""
+    narrows = stated not in (None, "basic") and (config.get(f"{stated}_kwargs") or {}).get("normalize_text", True)
+    return "nfkc" if narrows else "none"
 
 
 def _own_segmenter(source: Source, stated: str | None, is_segmented: bool) -> str:

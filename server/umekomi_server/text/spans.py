@@ -51,7 +51,7 @@ def _origins(line: str, normalize: Normalizer) -> list[Span]:
     origins: list[Span] = []
     start = 0
     for at in range(1, len(line) + 1):
-        if at < len(line) and unicodedata.combining(normalize(line[at])[0]):
+        if at < len(line) and unicodedata.combining(normalize(line[at])[:1] or line[at]):
             continue
         cluster, following = line[start:at], line[at : at + 1]
         normal = normalize(cluster)

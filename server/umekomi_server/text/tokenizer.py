@@ -153,7 +153,7 @@ class Tokenizer:
         for index, word in enumerate(words):
             if not isinstance(word, str):
                 raise InputError("is not a word", index)
-            found = self._subwords.backend.token_to_id(word)
+            found = self._subwords.model.id_of(word)
             tokens = [found] if found else (as_array(self._reader.tokens([[word]], True)[0]) & ID).tolist()
             if len(tokens) != 1 or tokens[0] < len(STATIC_SPECIALS):
                 raise InputError(f"{word[:40]!r} is not among this model's words")

@@ -16,7 +16,7 @@ import transformers
 from tqdm import tqdm
 
 from umekomi_server.embedder import Embedder
-from umekomi_server.families import RECORD
+from umekomi_server.families import RECORD, RECORD_FORMAT
 from umekomi_server.model.pooling import Partials, merge
 from umekomi_server.settings import TrainingSettings
 from umekomi_server.training.examples import read_split
@@ -27,7 +27,7 @@ from umekomi_shared.errors import InputError
 
 _TOKENIZER_FILES = (
     "vocab.txt vocab.json merges.txt tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json "
-    "spiece.model spm.model sentencepiece.bpe.model tokenizer.model"
+    "spiece.model spm.model sentencepiece.bpe.model sentencepiece.model tokenizer.model"
 )
 
 
@@ -115,4 +115,5 @@ def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
         if source.has(source.encoder_folder + name):
             (folder / name).write_bytes(source.read(source.encoder_folder + name))
     record = {"segmenter": tokenizer.segmenter, "normalization": tokenizer.normalization, "lower_case": card.lower_case}
-    (folder / RECORD).write_text(json.dumps({"format": 1, **record, "max_length": card.max_length}, indent=2))
+    version = source.json(RECORD).get("format", RECORD_FORMAT)  # A classifier trained again keeps its way of reading.
+    (folder / RECORD).write_text(json.dumps({"format": version, **record, "max_length": card.max_length}, indent=2))

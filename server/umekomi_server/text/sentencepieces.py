@@ -1,0 +1,90 @@
+"""SentencePiece vocabularies, run by SentencePiece itself.
+
+The conversions in `tokenizers` and transformers depart from it. They don't join ﾊ to a following ﾞ, and by class they
+lose the byte pieces, the unknown id or an offset of the ids.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+import sentencepiece
+from tokenizers import normalizers
+
+from umekomi_server.text.spans import Span, in_original
+from umekomi_server.text.subword_model import Frames
+
+SPACE = "▁"
+
+
+class SentencePiece:
+    def __init__(
+        self, proto: Any, entries: dict[str, int], frames: Frames, steps: list[Any], specials: set[str]
+    ) -> None:
+        """`entries` has the model's id of each piece and added token, and `steps` the normalisers that come first."""
+        for piece in proto.pieces:
+            if piece.type in (piece.NORMAL, piece.USER_DEFINED) and piece.piece in specials:
+                piece.type = piece.CONTROL  # which no text is matched to
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+        pieces = [piece.piece for piece in proto.pieces]
+        self.frames, self.size = frames, 1 + max(entries.values())
+        self.unknown = entries[pieces[self._processor.unk_id()]]
+        self._ids = np.array([entries.get(piece, self.unknown) for piece in pieces], np.int32)
+        self._names = [""] * self.size
+        for name, id in entries.items():
+            self._names[id] = name
+        self._prepare = normalizers.Sequence(steps).normalize_str if steps else str
+        # Tokens that were added after SentencePiece was trained are found first, the longest before the others.
+        self._added = {self._prepare(name): entries[name] for name in entries.keys() - set(pieces) - specials}
+        longest_first = sorted(filter(None, self._added), key=len, reverse=True)
+        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if longest_first else None
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
+        if self._added_pattern:
+            found = [self.encode_with_spans(text)[0] for text in texts]
+            return np.fromiter(itertools.chain(*found), np.int32), list(map(len, found))
+        prepared = list(map(self._prepare, texts))
+        # A list goes to a thread of its own, which a few texts don't repay.
+        encode = self._processor.encode
+        found = encode(prepared, num_threads=1) if len(texts) > 16 else list(map(encode, prepared))
+        return self._ids[np.fromiter(itertools.chain(*found), np.intp)], list(map(len, found))
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
+        prepared = self._prepare(text)
+        ids: list[int] = []
+        spans: list[Span] = []
+        offset = 0
+        for at, part in enumerate(self._added_pattern.split(prepared) if self._added_pattern else [prepared]):
+            own_ids, own_spans = ([self._added[part]], [(0, len(part))]) if at % 2 else self._pieces_with_spans(part)
+            ids += own_ids
+            spans += [(start + offset, end + offset) for start, end in own_spans]
+            offset += len(part)
+        return ids, spans if prepared == text else in_original(spans, text, self._prepare)
+
+    def name_of(self, id: int) -> str:
+        return self._names[id]
+
+    def id_of(self, name: str) -> int | None:
+        return self._names.index(name) if name in self._names else None
+
+    def _pieces_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
+        """SentencePiece's own spans give ㍿ to the last of its pieces alone. Here all of them share it."""
+        processor = self._processor
+        ids, pieces = processor.encode(text), processor.encode(text, out_type=str)
+        # For each character of the normal form, where its origin begins in the text, and where that ends.
+        normal, starts = processor.normalize(text, with_offsets=True)
+        bounds = sorted({*starts, len(text)})
+        ends = dict(itertools.pairwise([*bounds, len(text)]))
+        spans, at = [], 0
+        for id, piece in zip(ids, pieces):
+            length = len(piece)
+            if processor.is_byte(id):  # as <0xE3>. One that continues a character shares the span of the last.
+                length = int(not 0x80 <= int(piece[1:-1], 16) < 0xC0)
+            at += length
+            start, end = starts[at - max(length, 1)], ends[starts[at - 1]]
+            is_added_space = at == 1 and normal[0] == SPACE and len(normal) > 1 and starts[1] == start
+            spans.append((start, start if is_added_space else end))
+        return self._ids[ids].tolist(), spans
