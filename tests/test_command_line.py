@@ -114,3 +114,8 @@ def test_status_shows_workers_queues_rates_and_the_bottleneck(umekomi, server):
     shown = umekomi("status").stdout
     assert all(word in shown for word in ("healthy", "texts/s", "p99", "queues", "bottleneck", "restarts", "tokenizer"))
     assert json.loads(umekomi("status --json").stdout)["pid"] == server.pid
+
+
+def test_spans_count_in_the_line_with_its_white_space(umekomi):
+    (row,) = records(umekomi("tokenize -", input="　 猫が \n").stdout)
+    assert (row["words"], row["spans"]) == (["猫", "が"], [[2, 3], [3, 4]])

@@ -1,6 +1,7 @@
 """Every family with a SentencePiece vocabulary gets that library's own ids, with spans in the text as it was typed."""
 
 import json
+import re
 import shutil
 import unicodedata
 from pathlib import Path
@@ -19,7 +20,7 @@ from support import checkpoints, reference
 from support.checkpoints import write_json
 from support.corpus import SENTENCES
 from umekomi import SetupError
-from umekomi_server import Embedder
+from umekomi_server import Embedder, Server
 from umekomi_server.settings import DEFAULT_MODEL
 from umekomi_server.tokens import ID, as_array
 
@@ -30,6 +31,7 @@ PARTS = [
     "[SEP]", "[MASK]", "</s>", "<unk>",
 ]  # fmt: skip
 mixed_texts = st.lists(st.sampled_from(PARTS), max_size=8).map("".join)
+NO_LETTER = re.compile(r"[▁\s\x01]")
 FAIRSEQ = {"unk_id": 0, "bos_id": 1, "eos_id": 2, "pad_id": -1, "control_symbols": []}
 FAIRSEQ |= {"unk_piece": "<unk>", "bos_piece": "<s>", "eos_piece": "</s>"}
 KU_NLP = {"bos_id": 1, "eos_id": 2, "unk_id": 3, "byte_fallback": True, "vocab_size": 500}
@@ -109,7 +111,7 @@ def build(name, folder):
 CONVERTED = [f"DeBERTa + tokenizer.json{more}" for more in ("", " alone", " with no normaliser")]
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *CONVERTED, "default", "default, tokenizer.json alone"])
+@pytest.fixture(scope="module", params=[*FAMILIES, *CONVERTED, "Ruri v3", "default", "default, tokenizer.json alone"])
 def family(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     pieces, ids_of = build(request.param, folder)
@@ -130,7 +132,7 @@ def test_the_ids_are_sentencepieces_own(family, texts):
 @given(mixed_texts)
 def test_each_span_holds_the_characters_that_its_piece_came_from(family, text):
     def letters(part):
-        return "".join(family.pieces.normalize(part.lower() if family.lowers else part).replace("▁", "").split())
+        return NO_LETTER.sub("", family.pieces.normalize(part.lower() if family.lowers else part))
 
     result, groups = family.embedder.tokenize(text), []
     for word, (start, end) in zip(result.words, result.spans):
@@ -140,7 +142,7 @@ def test_each_span_holds_the_characters_that_its_piece_came_from(family, text):
         else:
             groups.append([start, end, data])
     for start, end, data in groups:
-        assert "".join(data.decode().split()) == letters(text[start:end]) or b"<unk>" in data or b"[UNK]" in data
+        assert NO_LETTER.sub("", data.decode()) == letters(text[start:end]) or b"<unk>" in data or b"[UNK]" in data
     assert "".join(letters(text[start:end]) for start, end, _ in groups) == letters(text.strip())
 
 
@@ -209,3 +211,16 @@ def test_a_classifier_that_release_0_1_trained_on_luke_keeps_the_ids_that_it_lea
         write_json(tmp_path / "umekomi.json", {"format": version, **record})
         with Embedder(tmp_path) as embedder:
             assert embedder.tokenize("吾輩は猫").ids == expected
+
+
+def test_white_space_around_a_text_is_no_part_of_it_even_where_the_model_keeps_spaces(tmp_path):
+    _, ids_of = build("Ruri v3", tmp_path)
+    assert ids_of("猫 ") != ids_of("猫")
+    padded = ["猫 ", " 猫", "　猫\r\n"]
+    with Server(tmp_path) as server, server.client() as client:
+        for options in ({}, {"prompt": "バス "}):
+            reference.assert_same(client.encode(padded, **options), [client.encode("猫", **options)] * 3)
+            assert [result.spans for result in client.encode_words(padded, **options)] == [[(0, 1)], [(1, 2)], [(1, 2)]]
+        assert client.tokenize("猫 犬 ", prompt="バス ").ids == ids_of("バス 猫 犬")
+        (pair,) = client.tokenize([(" 猫 ", "  犬\n")])
+        assert (pair.ids, pair.spans) == (ids_of("猫") + ids_of("犬")[1:], [(1, 2), (2, 3)])

@@ -28,6 +28,7 @@ _STRATEGIES = {
 class Recipe:
     options: Options
     prompt: str
+    known_prompts: tuple[str, ...] = ()  # Where `prompt` is only the default, a text may bring one of these instead.
     layers: tuple[int, ...] = ()  # counted from 0, or POOLER or LOGITS
     rows: str = ""  # what a row is pooled from: all, first or last of a text's tokens; its head; tokens; words
     reductions: tuple[str, ...] = ("mean",)
@@ -59,6 +60,9 @@ def check_reply(size: int, limit: int, index: int | None = 0) -> None:
 
 def _settle(card: Card, options: Options) -> Recipe:
     recipe = Recipe(options, _prompt(card, options))
+    if card.default_prompt and options.prompt is None and options.prompt_name is None:
+        known = (prompt for _, prompt in card.prompts if prompt.strip())
+        recipe = replace(recipe, known_prompts=tuple(sorted(known, key=len, reverse=True)))
     if options.method == "tokenize":
         return recipe
     if options.method == "neighbors":

@@ -41,13 +41,15 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
             raise InputError(f"{output} exists; pass --overwrite to replace it")
     named = [("--pair-column", arguments.pair_column), ("--id-column", arguments.id_column)]
     columns = [text_column("--column", arguments.column), *(Column(flag, name) for flag, name in named if name)]
+    if method == "tokenize":  # Its spans count in the text as the file has it.
+        columns = [column._replace(keeps_spaces=column.flag != "--id-column") for column in columns]
     with _on_disk(arguments.file) as path:
         table = Table(path, columns, Layout.of(arguments), "standard input" if arguments.file == "-" else None)
         # Reading it all first finds a bad row before hours are spent, and identifies the job by what is read.
         digest, total, blank = hashlib.sha256(), 0, 0
         for rows in _groups(iter(table)):
             digest.update(json.dumps(rows).encode())
-            total, blank = total + len(rows), blank + sum(not cells[0] for _, cells in rows)
+            total, blank = total + len(rows), blank + sum(not cells[0].strip() for _, cells in rows)
         if not total:
             raise InputError(f"{table.name} has no texts")
         fingerprint = _fingerprint(client)

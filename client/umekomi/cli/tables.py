@@ -26,6 +26,7 @@ class Column(NamedTuple):
     flag: str
     name: str | None
     usual: tuple[str, ...] = ()  # what it is taken to be called when no name is given
+    keeps_spaces: bool = False  # around its cells
 
 
 def text_column(flag: str, name: str | None) -> Column:
@@ -84,7 +85,7 @@ class Table:
                         "quote texts that hold the separator, or read whole lines with --format text"
                     )
                 else:
-                    yield number, [self._cell(number, cells, at) for at in self._places]
+                    yield number, [self._cell(number, cells, *chosen) for chosen in zip(self._places, self._columns)]
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:
@@ -95,11 +96,11 @@ class Table:
         except OSError as error:
             raise InputError(f"{self.name}: {error.strerror}") from None
 
-    def _cell(self, number: int, cells: list[Any], at: int) -> str:
+    def _cell(self, number: int, cells: list[Any], at: int, column: Column) -> str:
         cell = cells[at] if at < len(cells) else ""
         if not isinstance(cell, str):
             raise InputError(f"row {number} has a {type(cell).__name__} in the column {self._names[at]}, not text")
-        return cell.strip()
+        return cell if column.keeps_spaces else cell.strip()
 
     def _find_format(self) -> str:
         suffix = self.path.suffix.lower()

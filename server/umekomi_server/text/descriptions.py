@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from umekomi_server.text.reader import Reading
-from umekomi_server.text.spans import Span
+from umekomi_server.text.spans import Span, shifted
 from umekomi_server.text.subwords import Subwords
 from umekomi_server.text.windows import Framer
 from umekomi_server.tokens import ID, SKIP, WINDOW, WORD, as_array
@@ -18,12 +18,12 @@ class Describer:
         self._subwords, self._framer = subwords, framer
         self._prompt_chars = len(prompt) if isinstance(prompt, str) else sum(len(word) + 1 for word in prompt)
 
-    def tokenization(self, framed: bytes, sides: list[Reading]) -> tuple[Any, ...]:
-        """The fields of a `Tokenization`. Each half of a pair has spans of its own."""
+    def tokenization(self, framed: bytes, sides: list[Reading], starts: list[int]) -> tuple[Any, ...]:
+        """The fields of a `Tokenization`. Each half of a pair has spans of its own, which count on from its start."""
         words, spans, morphemes, unknown = [], [], [], []
-        for side in [self._without_prompt(sides[0]), *sides[1:]]:
+        for side, start in zip([self._without_prompt(sides[0]), *sides[1:]], starts):
             words += side.words
-            spans += side.spans
+            spans += shifted(side.spans, start)
             morphemes += side.morphemes
             tokens = as_array(side.tokens)
             owners = (np.cumsum(tokens & WORD != 0) - 1)[tokens & ID == self._subwords.unknown]
@@ -32,11 +32,11 @@ class Describer:
         ids = (tokens & ID).tolist()
         return words, spans, morphemes, self._subwords.names(ids), ids, unknown, int(np.count_nonzero(tokens & WINDOW))
 
-    def pooled_words(self, framed: bytes, reading: Reading) -> tuple[list[str], list[Span]]:
+    def pooled_words(self, framed: bytes, reading: Reading, start: int) -> tuple[list[str], list[Span]]:
         """The words that get a vector: not those truncated away, nor those that word vectors lack."""
         reading, tokens = self._without_prompt(reading), as_array(framed)
         kept = np.flatnonzero(tokens[tokens & WORD != 0] & SKIP == 0).tolist()
-        return [reading.words[at] for at in kept], [reading.spans[at] for at in kept]
+        return [reading.words[at] for at in kept], shifted([reading.spans[at] for at in kept], start)
 
     def _without_prompt(self, reading: Reading) -> Reading:
         if not (shift := self._prompt_chars):

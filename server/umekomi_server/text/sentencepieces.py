@@ -14,7 +14,7 @@ import numpy as np
 import sentencepiece
 from tokenizers import normalizers
 
-from umekomi_server.text.spans import Span, in_original
+from umekomi_server.text.spans import Span, in_original, shifted
 from umekomi_server.text.subword_model import Frames
 
 SPACE = "▁"
@@ -60,7 +60,7 @@ class SentencePiece:
         for at, part in enumerate(self._added_pattern.split(prepared) if self._added_pattern else [prepared]):
             own_ids, own_spans = ([self._added[part]], [(0, len(part))]) if at % 2 else self._pieces_with_spans(part)
             ids += own_ids
-            spans += [(start + offset, end + offset) for start, end in own_spans]
+            spans += shifted(own_spans, offset)
             offset += len(part)
         return ids, spans if prepared == text else in_original(spans, text, self._prepare)
 

@@ -19,6 +19,10 @@ def find_words(words: list[str], line: str, normalize: Normalizer, offset: int) 
         spans.append((start, end))
     if normal != line:
         spans = in_original(spans, line, normalize)
+    return shifted(spans, offset)
+
+
+def shifted(spans: list[Span], offset: int) -> list[Span]:
     return [(start + offset, end + offset) for start, end in spans] if offset else spans
 
 

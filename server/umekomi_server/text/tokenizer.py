@@ -19,6 +19,7 @@ from umekomi_server.settings import ModelSettings
 from umekomi_server.source import Source
 from umekomi_server.text.descriptions import Describer
 from umekomi_server.text.loading import read_scheme
+from umekomi_server.text.prompts import Parted, parted, trimmed
 from umekomi_server.text.reader import Reader
 from umekomi_server.text.windows import Framer
 from umekomi_server.tokens import (
@@ -98,55 +99,65 @@ class Tokenizer:
 
     def frame(self, texts: list[Text], recipe: Recipe) -> list[bytes]:
         """Each text's tokens, as the model reads them."""
-        flat, counts = self._sides(texts, recipe)
+        flat, counts, prompts = self._sides(texts, recipe)
         with _by_text(counts):
             bodies = self._reader.tokens(flat, recipe.options.is_tokenized)
-        return self._framed(bodies, counts, recipe)
+        return self._framed(bodies, counts, prompts, recipe)
 
     def _frame_and_describe(self, texts: list[Text], recipe: Recipe) -> tuple[list[bytes], list[Any]]:
         options, by_word = recipe.options, recipe.rows == "words"
-        flat, counts = self._sides(texts, recipe)
+        flat, counts, prompts = self._sides(texts, recipe)
         if by_word and 2 in counts:
             raise InputError("is a pair; encode_words takes single texts", counts.index(2))
         with _by_text(counts):
             readings = self._reader.readings(flat, options.is_tokenized, with_morphemes=not by_word)
-        framed = self._framed([reading.tokens for reading in readings], counts, recipe)
-        describer = Describer(self._subwords, self._framer(recipe), self._prompt(recipe))
+        framed = self._framed([reading.tokens for reading in readings], counts, prompts, recipe)
+        describers = {
+            prompt: Describer(self._subwords, self._framer(recipe, prompt), self._prompt(prompt, options.is_tokenized))
+            for prompt in set(prompts)
+        }
         described: list[Any] = []
         for index, (tokens, end, count) in enumerate(zip(framed, itertools.accumulate(counts), counts)):
-            own = readings[end - count : end]
+            own, describer = readings[end - count : end], describers[prompts[index]]
+            starts = [side.start for side in _parted_sides(texts[index], recipe)]
             if not by_word:
-                described.append(describer.tokenization(tokens, own))
+                described.append(describer.tokenization(tokens, own, starts))
             elif options.is_tokenized and len(own[0].words) < len(flat[index]):
                 raise InputError("has a blank word, which can have no vector", index)
             else:
-                described.append(describer.pooled_words(tokens, own[0]))
+                described.append(describer.pooled_words(tokens, own[0], starts[0]))
         return framed, described
 
-    def _sides(self, texts: list[Text], recipe: Recipe) -> tuple[list[Any], list[int]]:
-        """The halves of pairs one after another, the first with the prompt, and how many each text has."""
-        prompt, is_tokenized = recipe.prompt, recipe.options.is_tokenized
-        if not prompt and not is_tokenized and list not in set(map(type, texts)):
-            return texts, [1] * len(texts)
-        lead = self._prompt(recipe)
-        halves = [sides(text, is_tokenized) for text in texts]
-        return [side for first, *rest in halves for side in (lead + first, *rest)], list(map(len, halves))
+    def _sides(self, texts: list[Any], recipe: Recipe) -> tuple[list[Any], list[int], list[str]]:
+        """The halves of pairs one after another, the first with the prompt; how many each text has; and its prompt."""
+        is_tokenized = recipe.options.is_tokenized
+        if not recipe.prompt and not is_tokenized and list not in set(map(type, texts)):
+            return list(map(str.strip, texts)), [1] * len(texts), [""] * len(texts)
+        flat, counts, prompts = [], [], []
+        for text in texts:
+            first, *rest = _parted_sides(text, recipe)
+            flat += [self._prompt(first.prompt, is_tokenized) + first.text, *(side.text for side in rest)]
+            counts.append(1 + len(rest))
+            prompts.append(first.prompt)
+        return flat, counts, prompts
 
-    def _framed(self, bodies: list[bytes], counts: list[int], recipe: Recipe) -> list[bytes]:
-        frame, framed, remaining = self._framer(recipe).frame, [], iter(bodies)
+    def _framed(self, bodies: list[bytes], counts: list[int], prompts: list[str], recipe: Recipe) -> list[bytes]:
+        frames = {prompt: self._framer(recipe, prompt).frame for prompt in {recipe.prompt, *prompts}}
+        framed, remaining = [], iter(bodies)
         try:
-            for count in counts:
-                framed.append(frame(next(remaining), next(remaining) if count == 2 else None))
+            for count, prompt in zip(counts, prompts):
+                framed.append(frames[prompt](next(remaining), next(remaining) if count == 2 else None))
         except InputError as error:
             raise error.at(len(framed)) from None
         return framed
 
-    def _new_framer(self, recipe: Recipe) -> Framer:
-        (prompt,) = self._reader.tokens([self._prompt(recipe)], recipe.options.is_tokenized)
-        return Framer(self._subwords, self._card, recipe, prompt)
+    def _new_framer(self, recipe: Recipe, prompt: str) -> Framer:
+        is_tokenized = recipe.options.is_tokenized
+        (tokens,) = self._reader.tokens([self._prompt(prompt, is_tokenized)], is_tokenized)
+        return Framer(self._subwords, self._card, recipe, tokens)
 
-    def _new_prompt(self, recipe: Recipe) -> Any:
-        return self._reader.as_words(recipe.prompt) if recipe.options.is_tokenized else recipe.prompt
+    def _new_prompt(self, prompt: str, is_tokenized: bool) -> Any:
+        return self._reader.as_words(prompt) if is_tokenized else prompt
 
     def _looked_up(self, words: list[Any]) -> Tokenized:
         ids: list[int] = []
@@ -176,6 +187,11 @@ class Tokenizer:
         pieces = in_pieces(framed, piece_tokens, must_merge=recipe.rows != "tokens") if recipe.rows else []
         unknown = int(np.count_nonzero(tokens & ID == self._subwords.unknown))
         return Tokenized(pieces, details, rows, len(tokens), unknown, windows)
+
+
+def _parted_sides(text: Text, recipe: Recipe) -> list[Parted]:
+    first, *rest = sides(text, recipe.options.is_tokenized)
+    return [parted(first, recipe), *map(trimmed, rest)]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,44 @@
+"""Parting what was given into a prompt and the text proper, which has no white space around it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from umekomi_server.recipe import Recipe
+
+
+class Parted(NamedTuple):
+    prompt: str
+    text: Any  # a str, or a list of words
+    start: int  # of the text in what was given; for words, in those joined by spaces
+
+
+def trimmed(given: str | list[str]) -> Parted:
+    """With no prompt, as the second text of a pair has none."""
+    if isinstance(given, list):
+        return Parted("", given, 0)
+    return Parted("", given.strip(), len(given) - len(given.lstrip()))
+
+
+def parted(given: str | list[str], recipe: Recipe) -> Parted:
+    """A text that begins with one of the model's prompts has that in place of the default."""
+    _, text, start = trimmed(given)
+    for prompt in recipe.known_prompts:
+        if isinstance(given, list):
+            if count := _words_that_spell(prompt, given):
+                return Parted(prompt, given[count:], sum(len(word) + 1 for word in given[:count]))
+        elif given.startswith(prompt, start):
+            _, text, more = trimmed(given[start + len(prompt) :])
+            return Parted(prompt, text, start + len(prompt) + more)
+    return Parted(recipe.prompt, text, start)
+
+
+def _words_that_spell(prompt: str, words: list[str]) -> int:
+    """How many of the first words do, or 0."""
+    rest = "".join(prompt.split())
+    for count, word in enumerate(words, 1):
+        if not rest.startswith(word := "".join(word.split())):
+            break
+        if not (rest := rest[len(word) :]):
+            return count
+    return 0
