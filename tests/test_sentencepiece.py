@@ -224,3 +224,19 @@ def test_white_space_around_a_text_is_no_part_of_it_even_where_the_model_keeps_s
         assert client.tokenize("猫 犬 ", prompt="バス ").ids == ids_of("バス 猫 犬")
         (pair,) = client.tokenize([(" 猫 ", "  犬\n")])
         assert (pair.ids, pair.spans) == (ids_of("猫") + ids_of("犬")[1:], [(1, 2), (2, 3)])
+
+
+@pytest.mark.parametrize("segmenter", ["jumanpp", "mecab-juman"])
+def test_a_space_is_a_word_to_a_model_that_learnt_it_as_one(tmp_path, jumanpp, segmenter):
+    """As with ku-nlp's DeBERTa: Juman++ printed U+3000 for each space, and its normaliser keeps that."""
+    lines = [*LINES, "猫 　 犬 　 　 バス", "　 が 　 の"]
+    pieces = checkpoints.sentencepiece_model(tmp_path / "spm.model", lines, normalization_rule_name="identity")
+    add_model(tmp_path, "DebertaV2", len(pieces))
+    text, words = " 猫 犬　 バス\n猫 ", ["猫", "　", "犬", "　", "　", "バス", "猫"]
+    with Embedder(tmp_path, segmenter=segmenter, jumanpp=jumanpp) as embedder:
+        result = embedder.tokenize(text)
+        assert result.words == words == [morpheme.surface for morpheme in result.morphemes]
+        assert result.ids == [2, *pieces.encode(" ".join(words)), 3]
+        assert [text[start:end] for start, end in result.spans] == ["猫", " ", "犬", "　", " ", "バス", "猫"]
+        given = embedder.encode([words, ["猫 犬", "　", " ", "バス", "猫"]], is_tokenized=True)
+        reference.assert_same(given, [embedder.encode(text)] * 2)

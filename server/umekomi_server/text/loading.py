@@ -13,6 +13,7 @@ from umekomi_server.families import RECORD, family_of
 from umekomi_server.settings import CHOOSE_A_SEGMENTER
 from umekomi_server.source import Source
 from umekomi_server.text import backends, sentencepiece_files, vocabulary
+from umekomi_server.text.normalize import WIDE_SPACE
 from umekomi_server.text.subword_model import SubwordModel
 from umekomi_server.tokens import STATIC_SPECIALS
 from umekomi_shared.errors import SetupError
@@ -48,6 +49,9 @@ def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] 
         is_segmented = vocabulary.is_of_segmented_text(pieces.entries, is_wordpiece=False)
         segmenter = asked if asked != "auto" else _own_segmenter(source, stated, is_segmented)
         normalization = _stated_normalization(config, stated)
+        reads_spaces = any(WIDE_SPACE in pieces.model.name_of(id) for id in pieces.model.encode([WIDE_SPACE])[0])
+        if segmenter != "none" and not is_japanese_class and reads_spaces:  # as ku-nlp's DeBERTa does
+            normalization = "wide-spaces"
         scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest, pieces.model.frames])
     else:
         scheme = _with_tokenizers(source, card, asked, stated, is_japanese_class)

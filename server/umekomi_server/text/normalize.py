@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 Normalizer = Callable[[str], str]
 
+WIDE_SPACE = "\u3000"
 # White space and controls, which all count as word boundaries.
 BLANK = re.compile(r"[\s\x00-\x1f\x7f-\x9f]")
 
@@ -28,4 +29,9 @@ def nfkc(text: str) -> str:
     return unicodedata.normalize("NFKC", text)
 
 
-NORMALIZERS: dict[str, Normalizer] = {"widen": widen, "nfkc": nfkc, "none": str}
+def wide_spaces(text: str) -> str:
+    """For a model to which each space is a word of its own, U+3000, as Juman++ 2.0.0-rc3 printed it."""
+    return text.replace(" ", WIDE_SPACE)
+
+
+NORMALIZERS: dict[str, Normalizer] = {"widen": widen, "nfkc": nfkc, "wide-spaces": wide_spaces, "none": str}

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from umekomi_server.settings import ModelSettings
 from umekomi_server.text.lines import cut_lines
 from umekomi_server.text.loading import Scheme
-from umekomi_server.text.normalize import BLANK, NORMALIZERS
+from umekomi_server.text.normalize import BLANK, NORMALIZERS, WIDE_SPACE
+from umekomi_server.text.space_words import WithSpaceWords
 from umekomi_server.text.spans import Span, covering, find_words, in_original
 from umekomi_server.text.subwords import Subwords
 from umekomi_shared.errors import UmekomiError
@@ -20,8 +21,8 @@ _LONGEST_LINE = 8192
 
 
 class Segmenter(Protocol):
-    restarts: int
-
+    @property
+    def restarts(self) -> int: ...
     def words(self, texts: list[str]) -> list[list[str]]: ...
     def morphemes(self, texts: list[str]) -> list[list[Morpheme]]: ...
     def close(self) -> None: ...
@@ -50,6 +51,9 @@ class Reader:
             from umekomi_server.text.mecab import Mecab
 
             self.segmenter = Mecab(scheme.segmenter)
+        self._has_space_words = scheme.normalization == "wide-spaces"
+        if self.segmenter and self._has_space_words:
+            self.segmenter = WithSpaceWords(self.segmenter)
 
     def tokens(self, texts: list[Any], is_tokenized: bool) -> list[bytes]:
         """The hot path."""
@@ -121,4 +125,7 @@ class Reader:
         return Reading(" ".join(given), self.subwords.of_words(words), words, spans, [])
 
     def _given_words(self, words: list[str]) -> list[str]:
+        if self._has_space_words:
+            parts = (self._normalize(word).split(WIDE_SPACE) for word in words)
+            return [f" {WIDE_SPACE} ".join(BLANK.sub(" ", part) for part in own).strip(" ") for own in parts]
         return [BLANK.sub(" ", self._normalize(word)) for word in words]
