@@ -14,6 +14,7 @@ _IMPORT = "import time; began = time.perf_counter(); import umekomi; print(time.
 
 
 def run(arguments):
+    workloads.server(arguments).close()  # so that the weights are on disk
     weights = sum(
         file.stat().st_size for file in Path(Source.find(workloads.model(arguments.model)).path).glob("*.safetensors")
     )

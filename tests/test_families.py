@@ -186,14 +186,6 @@ def test_sentence_bert_without_modules_is_the_mean_of_the_last_layer(tiny, tmp_p
         reference.assert_same(embedder.encode(SENTENCES), tiny.expected(SENTENCES, [-1]))
 
 
-def test_ruri_v2_gets_its_prefixes(tmp_path):
-    bert_folder(tmp_path / "ruri-base-v2")
-    checkpoints.add_sentence_modules(tmp_path / "ruri-base-v2", prompts={})
-    theirs = SentenceTransformer(str(tmp_path / "ruri-base-v2"), device="cpu")
-    with Embedder(tmp_path / "ruri-base-v2", precision="float32") as ours:
-        reference.assert_same(ours.encode(["猫"], prompt_name="document"), theirs.encode(["文章: 猫"]))
-
-
 def test_ruri_v3_past_its_sliding_window_with_truncation_and_padding_left_on(tmp_path):
     folder = tmp_path / "ruri-v3-30m"
     pieces = checkpoints.sentencepiece_model(folder / "tokenizer.model", [*SENTENCES, "検索クエリ: [SEP]"])

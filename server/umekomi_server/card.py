@@ -5,22 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from umekomi_server.families import RECORD, family_of
+from umekomi_server.config_keys import ROBERTAS
+from umekomi_server.families import RECORD, Family, family_of
+from umekomi_server.sentence_folder import read_modules, stated_length
 from umekomi_server.settings import CHOOSE_A_SEGMENTER, ModelSettings
 from umekomi_server.source import Source
 from umekomi_shared.errors import InputError, SetupError
 from umekomi_shared.options import Options
-
-# Their positions count on from the padding id.
-ROBERTAS = (
-    "roberta xlm-roberta xlm-roberta-xl roberta-prelayernorm camembert data2vec-text ibert longformer luke mpnet xmod"
-).split()
-_POOLING_MODES = {
-    "mean": "REDUCE_MEAN",
-    "max": "REDUCE_MAX",
-    "cls": "CLS_TOKEN",
-    "lasttoken": "SEP_TOKEN",
-}
 
 
 @dataclass(frozen=True)
@@ -46,10 +37,15 @@ class Card:
 def read_card(source: Source, settings: ModelSettings) -> Card:
     try:
         card = _word2vec_card(source) if source.is_word2vec else _transformer_card(source, settings.max_seq_len)
-    except (KeyError, TypeError) as error:
-        raise SetupError(f"the configuration of {source.name} lacks or misstates {error}") from error
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise SetupError(
+            f"the configuration of {source.name} lacks or misstates {error}; "
+            "umekomi runs BERT-like encoders, with their files as transformers saves them"
+        ) from error
     if card.is_static and settings.segmenter == "auto":
-        raise SetupError(f"a word2vec file doesn't say how its words were cut; {CHOOSE_A_SEGMENTER}")
+        raise SetupError(
+            f"{source.name} is a word2vec file, which doesn't say how its words were cut; {CHOOSE_A_SEGMENTER}"
+        )
     try:
         given = {"pooling_layer": settings.pooling_layer, "pooling_strategy": settings.pooling_strategy}
         return with_pooling(card, Options.checked("encode", given))
@@ -90,28 +86,66 @@ def _word2vec_card(source: Source) -> Card:
 
 
 def _transformer_card(source: Source, asked_length: int | None) -> Card:
+    is_sentence_folder = source.has("modules.json")
+    modules = read_modules(source) if is_sentence_folder else None
     config, family = source.config, family_of(source)
-    if "auto_map" in config:
-        raise SetupError(f"{source.name} needs code of its own (auto_map in config.json), and umekomi runs none")
-    if config.get("is_encoder_decoder") or config.get("is_decoder"):
-        raise SetupError(f"{source.name} is not an encoder")
+    _refuse_other_models(source)
+    if not (is_sentence_folder or source.has_head or family.mean_of_last_layer) and (
+        source.sentence_config or source.has("1_Pooling/config.json")
+    ):
+        raise SetupError(
+            f"{source.name} is part of a sentence-transformers model, without the modules.json that says how it pools; "
+            "copy or download the whole model, and name the folder that holds that file"
+        )
     depth = config.get("n_layers") or config["num_hidden_layers"]
     positions = config["max_position_embeddings"]
     if config["model_type"] in ROBERTAS:
         positions -= config.get("pad_token_id", 1) + 1
     if asked_length and asked_length > positions:
-        raise SetupError(f"--max-seq-len is {asked_length}, but this model has only {positions} positions")
-    card = Card(
-        depth, config.get("dim") or config["hidden_size"], family.max_length or positions, prompts=family.prompts
-    )
-    if family.mean_of_last_layer or depth == 1:
-        card = replace(card, layers=(-1,))
-    if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        raise SetupError(f"--max-seq-len is {asked_length}, but {source.name} has only {positions} positions")
+    lengths = [family.max_length, source.tokenizer_config.get("model_max_length")]
+    lengths = [stated_length(source), *reversed(lengths)] if is_sentence_folder else lengths
+    length = asked_length or int(min(next(filter(None, lengths), positions), positions))
+    card = Card(depth, config.get("dim") or config["hidden_size"], length)
+    if modules or family.mean_of_last_layer or depth == 1:
+        card = replace(card, layers=(-1,), **(modules._asdict() if modules else {}))
+    card = _with_prompts(card, source, family)
+    if source.has_head:
         card = _with_head(card, config)
-    elif source.has("modules.json"):
-        card = _with_modules(card, source)
-    card = replace(card, lower_case=source.json(RECORD).get("lower_case", card.lower_case))
-    return replace(card, max_length=asked_length or min(card.max_length, positions))
+    if is_sentence_folder:
+        dimensions = source.json("config_sentence_transformers.json").get("truncate_dim")
+        card = replace(card, dimensions=dimensions, lower_case=bool(source.sentence_config.get("do_lower_case")))
+    return replace(card, lower_case=source.json(RECORD).get("lower_case", card.lower_case))
+
+
+def _refuse_other_models(source: Source) -> None:
+    """Those that their small files give away. `Weights` finds the rest."""
+    config = source.config
+    classes = " ".join(config.get("architectures") or ())
+    is_decoder = any(map(config.get, ("is_encoder_decoder", "is_decoder", "is_causal"))) or "ForCausalLM" in classes
+    if "auto_map" in config:
+        cause = "needs code of its own (auto_map in config.json), and umekomi runs none; choose another model"
+    elif is_decoder or "LMHead" in classes:
+        cause = "is not an encoder; choose a BERT-like model"
+    elif "colbert" in classes.lower():
+        cause = "is a ColBERT model, whose vectors pass through a layer that umekomi doesn't run; choose another model"
+    elif config.get("quantization_config"):
+        cause = "is quantized; serve the model that it was made from, with --precision int8 if need be"
+    elif source.has(source.encoder_folder + "adapter_config.json"):
+        cause = "has a PEFT adapter, which umekomi doesn't run; merge it with merge_and_unload(), and save that anew"
+    else:
+        return
+    raise SetupError(f"{source.name} {cause}")
+
+
+def _with_prompts(card: Card, source: Source, family: Family) -> Card:
+    """The folder's own, and its family's where it has none or only blank ones."""
+    own = source.json("config_sentence_transformers.json") if source.has("modules.json") else {}
+    stated = own.get("prompts") or {}
+    prompts = dict.fromkeys(stated, "") | dict(family.prompts) | {name: text for name, text in stated.items() if text}
+    # A classifier that was made from such a model has learnt whatever its own maker gave it.
+    default = own.get("default_prompt_name") or (None if source.has_head else family.default_prompt_name)
+    return replace(card, prompts=tuple(prompts.items()), default_prompt=prompts[default] if default else "")
 
 
 def _with_head(card: Card, config: dict[str, Any]) -> Card:
@@ -120,50 +154,3 @@ def _with_head(card: Card, config: dict[str, Any]) -> Card:
     problems = {"regression": "regression", "multi_label_classification": "sigmoid"}
     scoring = problems.get(config.get("problem_type") or "", "regression" if len(labels) == 1 else "softmax")
     return replace(card, labels=labels, scoring=scoring)
-
-
-def _with_modules(card: Card, source: Source) -> Card:
-    """A sentence-transformers model: Transformer, Pooling, any Dense layers, and perhaps Normalize."""
-    modules = source.json("modules.json")
-    kinds = [_kind(module["type"]) for module in modules]
-    dense = [module["path"] for module, kind in zip(modules, kinds) if kind == "Dense"]
-    expected = ["Transformer", "Pooling", *["Dense"] * len(dense)]
-    if kinds not in (expected, [*expected, "Normalize"]):
-        raise SetupError(
-            f"{source.name} has the modules {', '.join(kinds)}; umekomi supports Transformer, Pooling, "
-            "any Dense layers and Normalize, in that order"
-        )
-    pooling = source.json(f"{modules[1]['path']}/config.json")
-    encoder = source.json(source.encoder_folder + "sentence_bert_config.json")
-    own = source.json("config_sentence_transformers.json")
-    prompts = dict(card.prompts) | {name: text for name, text in (own.get("prompts") or {}).items() if text}
-    prompts = dict.fromkeys(own.get("prompts") or (), "") | prompts
-    length = encoder.get("max_seq_length") or source.tokenizer_config.get("model_max_length") or card.max_length
-    return replace(
-        card,
-        max_length=int(length),
-        layers=(-1,),
-        strategy=_strategy(pooling, source),
-        dense=tuple(dense),
-        dense_width=source.json(f"{dense[-1]}/config.json")["out_features"] if dense else None,
-        normalize="Normalize" in kinds,
-        dimensions=own.get("truncate_dim"),
-        prompts=tuple(prompts.items()),
-        default_prompt=prompts[own["default_prompt_name"]] if own.get("default_prompt_name") else "",
-        pool_prompt=pooling.get("include_prompt", True),
-        lower_case=bool(encoder.get("do_lower_case")),
-    )
-
-
-def _kind(module_type: str) -> str:
-    return module_type.rpartition(".")[2] if module_type.startswith("sentence_transformers.") else module_type
-
-
-def _strategy(pooling: dict[str, Any], source: Source) -> str:
-    flagged = [name.removeprefix("pooling_mode_") for name, on in pooling.items() if "_mode_" in name and on]
-    modes = pooling.get("pooling_mode") or [name.removesuffix("_tokens").removesuffix("_token") for name in flagged]
-    mode = modes if isinstance(modes, str) else " and ".join(modes)
-    if mode not in _POOLING_MODES:
-        supported = ", ".join(_POOLING_MODES)
-        raise SetupError(f"{source.name} pools by {mode or 'no stated mode'}; umekomi supports one of {supported}")
-    return _POOLING_MODES[mode]

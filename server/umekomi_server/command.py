@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import io
 import signal
 import socket
 import sys
@@ -21,7 +22,7 @@ from umekomi_shared.addresses import Address
 from umekomi_shared.errors import SetupError, UmekomiError
 from umekomi_shared.options import OPTIONS_OF
 
-_MODEL_FLAGS = ("model", "segmenter", "jumanpp", "device", "precision", "max_seq_len")
+_MODEL_FLAGS = ("model", "revision", "segmenter", "jumanpp", "device", "precision", "max_seq_len")
 
 
 def main() -> None:
@@ -42,6 +43,8 @@ def main() -> None:
     _add_corpus(commands.add_parser("corpus", help="embed a corpus on a Ray cluster"))
 
     arguments = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may be in another encoding.
     try:
         if not all(map(importlib.util.find_spec, ("torch", "tokenizers"))):
             raise SetupError('the server is not installed; in the umekomi folder, run pip install ".[server]"')
@@ -118,6 +121,10 @@ def _announcement(settings: Settings, port: int, status: dict[str, Any]) -> str:
         "device": status["device"],
         "precision": status["precision"],
     }
+    if status["revision"]:
+        lines["commit"] = status["revision"]
+    if status["default_prompt"]:
+        lines["prompt"] = f"{status['default_prompt']!r}, unless a request or its text has another"
     if ports := status["ports"].get("http"):
         lines["http"] = settings.http_url(settings.host, ports[0]) + "/"
     if ports := status["ports"].get("bert-serving"):

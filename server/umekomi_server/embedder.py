@@ -32,7 +32,7 @@ class Embedder(BlockingMethods):
         self.settings = chosen = ModelSettings(model, **settings)
         if "," in chosen.device:
             raise SetupError("an Embedder runs on one device; a server can use several")
-        self.source = source = Source.find(chosen.model)
+        self.source = source = Source.find(chosen.model, chosen.revision)
         self.card = card = read_card(source, chosen)
         if card.is_static:
             loaded = Model(source, card, chosen, "cpu", b"", 0)
@@ -74,7 +74,7 @@ class Embedder(BlockingMethods):
 
     def _status(self) -> dict[str, Any]:
         tokenizer, encoder = self.tokenizer, self.engine.model.encoder
-        described = identity.describe(self.source.name, self.card, tokenizer.segmenter, tokenizer.normalization)
+        described = identity.describe(self.source, self.card, tokenizer.segmenter, tokenizer.normalization)
         return described | {
             "fingerprint": self.fingerprint,
             "device": str(encoder.device),

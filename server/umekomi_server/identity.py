@@ -10,6 +10,7 @@ import msgpack
 
 from umekomi_server.card import Card
 from umekomi_server.recipe import cookbook
+from umekomi_server.source import Source
 from umekomi_shared.options import Options
 
 
@@ -18,9 +19,10 @@ def fingerprint(card: Card, tokenizer_digest: bytes, model_digest: bytes) -> str
     return hashlib.sha256(msgpack.packb((dataclasses.astuple(card), tokenizer_digest, model_digest))).hexdigest()[:16]
 
 
-def describe(name: str, card: Card, segmenter: str, normalization: str) -> dict[str, Any]:
+def describe(source: Source, card: Card, segmenter: str, normalization: str) -> dict[str, Any]:
     return {
-        "model": name,
+        "model": source.name,
+        "revision": source.commit,
         "segmenter": segmenter,
         "normalization": normalization,
         "layers": card.depth,
@@ -30,5 +32,6 @@ def describe(name: str, card: Card, segmenter: str, normalization: str) -> dict[
         "pooling_strategy": card.strategy,
         "normalize": card.normalize,
         "prompts": dict(card.prompts),
+        "default_prompt": card.default_prompt,
         "labels": list(card.labels),
     }

@@ -41,6 +41,7 @@ class ModelSettings(_Checked):
     """What decides the vectors and where they are computed. `Embedder`, training and Ray take these too."""
 
     model: str = _setting(DEFAULT_MODEL, "a hub name, a folder, a zip, or a word2vec file")
+    revision: str | None = _setting(None, "a hub model's commit, tag or branch; by default main")
     segmenter: str = _setting("auto", "what cuts text into words", choices=("auto", *SEGMENTERS))
     jumanpp: str = _setting("jumanpp", "the command that runs Juman++")
     device: str = _setting("auto", "cpu, or GPUs such as cuda:0,cuda:1; auto takes every GPU, else the CPU")

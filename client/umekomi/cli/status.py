@@ -17,6 +17,7 @@ def render(status: dict[str, Any]) -> str:
     lines = {
         "state": f"{'healthy' if status['healthy'] else 'NOT ANSWERING'}, up {status['uptime_seconds']:,.0f} s",
         "model": f"{status['model']} (fingerprint {status['fingerprint']})",
+        **({"commit": status["revision"]} if status.get("revision") else {}),
         "runs on": f"{status['device']}, {status['precision']}; segmenter {status['segmenter']}",
         "throughput": "{texts:,.0f} texts/s, {tokens:,.0f} tokens/s, {requests:,.0f} chunks/s".format(**rates),
         "latency": ", ".join(f"{name} {value:,.1f} ms" for name, value in status["latency_ms"].items()),

@@ -37,7 +37,7 @@ class Plan:
 class _Stage:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._source = Source.find(plan.settings.model)
+        self._source = Source.find(plan.settings.model, plan.settings.revision)
         self.card = read_card(self._source, plan.settings)
         self._recipe = cookbook(self.card)(plan.options)
         if self.card.is_static or not self._recipe.has_row_a_text:

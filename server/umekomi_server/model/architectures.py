@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from umekomi_server.card import ROBERTAS, Card
+from umekomi_server.card import Card
+from umekomi_server.config_keys import ROBERTAS
 from umekomi_server.model.batch import Inputs
 from umekomi_server.model.ops import Linear, Ops
 from umekomi_server.model.weights import Weights
-from umekomi_shared.errors import SetupError
 
+BERTS = ("bert", "roberta", "xlm-roberta")
 # From the layer below, to this layer's output, written into the third argument where there is one.
 Layer = Callable[[Tensor, Inputs, "Tensor | None"], Tensor]
 
@@ -142,9 +143,7 @@ def architecture_of(config: dict[str, Any]) -> type[Architecture] | None:
     """None for an encoder that must run through transformers."""
     kind = config["model_type"]
     activations = {config.get(name, "gelu") for name in ("hidden_act", "hidden_activation", "classifier_activation")}
-    if kind in ("bert", "roberta", "xlm-roberta"):
-        if (positions := config.get("position_embedding_type", "absolute")) != "absolute":
-            raise SetupError(f"position_embedding_type {positions} is not supported")  # transformers ignores it
+    if kind in BERTS:
         return Bert if activations == {"gelu"} else None
     ropes = [rope for rope in (config.get("rope_parameters") or {}).values() if isinstance(rope, dict)]
     is_plain_rope = not config.get("rope_scaling") and all(

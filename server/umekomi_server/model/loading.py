@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from umekomi_server.card import Card
-from umekomi_server.model.architectures import Bert, architecture_of
+from umekomi_server.model.architectures import BERTS, Bert, architecture_of
 from umekomi_server.model.encoder import Encoder, PackedEncoder
 from umekomi_server.model.ops import Ops
 from umekomi_server.model.weights import Weights
+from umekomi_server.sentence_folder import dense_activation
 from umekomi_server.source import Source
 from umekomi_shared.errors import SetupError
-
-_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 
 
 def torch_device(name: str) -> torch.device:
@@ -40,6 +39,24 @@ def has_vnni() -> bool:
     return _uses_avx512() and torch.cpu._is_vnni_supported()
 
 
+def check_runnable(source: Source, card: Card, device: torch.device, precision: str) -> None:
+    """All that can be refused before the weights are fetched."""
+    kind, positions = source.config["model_type"], source.config.get("position_embedding_type") or "absolute"
+    if kind in BERTS and positions != "absolute":  # transformers ignores it
+        raise SetupError(
+            f"{source.name} has position_embedding_type {positions}, which umekomi lacks; choose another model"
+        )
+    architecture = architecture_of(source.config)
+    if architecture is None:
+        from umekomi_server.model.padded import model_class_of
+
+        model_class_of(source.name, source.config, with_head=bool(card.labels))
+    if precision == "int8" and not (architecture is Bert and device.type == "cpu" and has_vnni()):
+        raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa, on a CPU with AVX-512 VNNI")
+    if precision == "bfloat16" and not (device.type == "cpu" and has_bfloat16()):
+        raise SetupError("--precision bfloat16 is for a CPU with AVX-512 bfloat16 or AMX")
+
+
 def plain_encoder(source: Source, card: Card, weights: Weights, device: torch.device) -> Encoder:
     return _encoder(source, card, weights, Ops(device), torch.float32)
 
@@ -49,10 +66,6 @@ def fast_encoders(
 ) -> list[Callable[[], Encoder]]:
     """The fastest first. Each may fail to build or to run."""
     build, architecture = functools.partial(_encoder, source, card, weights), architecture_of(source.config)
-    if precision == "int8" and not (architecture is Bert and device.type == "cpu" and has_vnni()):
-        raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa, on a CPU with AVX-512 VNNI")
-    if precision == "bfloat16" and not (device.type == "cpu" and has_bfloat16()):
-        raise SetupError("--precision bfloat16 is for a CPU with AVX-512 bfloat16 or AMX")
     if device.type == "cuda":
         return [lambda: build(_gpu_ops(device), torch.float16)] if precision == "auto" else []
 
@@ -71,12 +84,9 @@ def dense_layers(source: Source, card: Card) -> tuple[Callable[[np.ndarray], np.
     layers, digest, width = [], b"", card.width
     for folder in card.dense:
         config, weights = source.json(f"{folder}/config.json"), Weights(source, f"{folder}/")
-        path = config.get("activation_function", "torch.nn.modules.activation.Tanh")
-        activation = path.rpartition(".")[2] if path.startswith("torch.nn.") else path
-        wiring = {config.get(f"module_{end}_name") or "sentence_embedding" for end in ("input", "output")}
-        if activation not in _ACTIVATIONS or wiring != {"sentence_embedding"} or config.get("use_residual"):
-            raise SetupError(f"the dense layer {folder} of {source.name} is of a kind that is not supported ({path})")
+        activation = dense_activation(source, folder)
         pair = weights.pair("linear", config["out_features"], width, bias=config.get("bias", True))
+        weights.refuse_unrun(weights.untaken, card.depth)
         layers += [Ops(torch.device("cpu")).linear(*pair), getattr(torch.nn, activation)()]
         digest, width = digest + weights.digest() + activation.encode(), config["out_features"]
 
@@ -105,7 +115,6 @@ def _cpu_ops(dtype: torch.dtype, is_int8: bool) -> Ops:
 
 
 def _encoder(source: Source, card: Card, weights: Weights, ops: Ops, dtype: torch.dtype) -> Encoder:
-    weights.check_depth(card.depth)
     architecture = architecture_of(source.config)
     if architecture is None:
         from umekomi_server.model.padded import PaddedEncoder
@@ -114,7 +123,8 @@ def _encoder(source: Source, card: Card, weights: Weights, ops: Ops, dtype: torc
     try:
         model = architecture(source.config, card, weights, ops)
     except KeyError as error:
-        raise SetupError(f"the configuration of {source.name} lacks {error}") from None
+        raise SetupError(f"the configuration of {source.name} lacks {error}; copy or download it again") from None
+    weights.refuse_unrun(weights.untaken, card.depth)
     if ops.device.type == "cuda" and ops.bears_capture:
         from umekomi_server.model.gpu.graphs import GraphedEncoder
 

@@ -38,7 +38,6 @@ class Model:
     def __init__(self, source: Source, card: Card, settings: ModelSettings, device: str, sample: bytes, entries: int):
         """`sample` is a few texts' tokens, and `entries` the size of the tokenizer's vocabulary."""
         self.card, self._source = card, source
-        self.dense, dense_digest = loading.dense_layers(source, card)
         self.encoder: Encoder
         if card.is_static:
             if settings.precision not in ("auto", "float32"):
@@ -50,12 +49,19 @@ class Model:
             return
         if entries > source.config.get("vocab_size", entries):
             rows = source.config["vocab_size"]
-            raise SetupError(f"the vocabulary of {source.name} has {entries} entries, but its weights only {rows}")
+            raise SetupError(
+                f"the vocabulary of {source.name} has {entries} entries, but its weights only {rows}; "
+                "check that its tokenizer's files are of the same model"
+            )
+        place = loading.torch_device(device)
+        loading.check_runnable(source, card, place, settings.precision)
+        source.fetch_weights(settings.revision, [source.encoder_folder, *(f"{folder}/" for folder in card.dense)])
+        self.dense, dense_digest = loading.dense_layers(source, card)
         weights = Weights(source, source.encoder_folder)
         self._weights_digest = weights.digest()
         shape = [source.config.get(name) for name in _IDENTITY]
         self.digest = hashlib.sha256(msgpack.packb((self._weights_digest, dense_digest, shape))).digest()
-        self.encoder = self._fastest(weights, loading.torch_device(device), settings.precision, as_array(sample))
+        self.encoder = self._fastest(weights, place, settings.precision, as_array(sample))
         if card.strategy == "CLS_POOLED" and not self.encoder.has_pooler:
             raise SetupError(f"{source.name} has no pooler, so CLS_POOLED can't be its default")
 

@@ -18,20 +18,26 @@ from umekomi_server.tokens import ID, SECOND
 from umekomi_shared.errors import SetupError
 
 
+def model_class_of(name: str, config: dict[str, Any], with_head: bool) -> tuple[Any, Any]:
+    """With the configuration as transformers reads it."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    kind = config["model_type"]
+    mapping = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if with_head else transformers.MODEL_MAPPING
+    if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        raise SetupError(f"{name} is of the type {kind}, which is not a BERT-like encoder; choose one that is")
+    try:
+        settings = transformers.AutoConfig.for_model(**config)
+        return mapping[type(settings)], settings
+    except (KeyError, ValueError):
+        raise SetupError(f"transformers can't build {name}, of the type {kind}; try a newer transformers") from None
+
+
 def load_transformer(
     config: dict[str, Any], weights: Weights, with_head: bool, new: tuple[str, ...] = ()
 ) -> tuple[Any, bool]:
     """The model in float32, and whether its pooler is the checkpoint's. Only weights named in `new` may be missing."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    mapping = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if with_head else transformers.MODEL_MAPPING
-    try:
-        settings = transformers.AutoConfig.for_model(**config)
-        model_class = mapping[type(settings)]
-    except (KeyError, ValueError):
-        raise SetupError(f"transformers has no such encoder as {config['model_type']}") from None
-    if config["model_type"] not in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        raise SetupError(f"{config['model_type']} is not a BERT-like encoder")
+    model_class, settings = model_class_of(weights.origin, config, with_head)
     is_replaced = ("classifier.",) if "classifier" in new else ()
     state = {name: tensor.clone() for name, tensor in weights.as_saved.items() if not name.startswith(is_replaced)}
     model, report = model_class.from_pretrained(
@@ -48,6 +54,7 @@ def load_transformer(
     may_lack = new if with_head else ("pooler",)
     if missing := [name for name in absent if not set(name.split(".")) & set(may_lack)]:
         raise weights.missing(missing)
+    weights.refuse_unrun(report["unexpected_keys"], settings.num_hidden_layers)
     return model.eval(), getattr(model.base_model, "pooler", None) is not None and not absent
 
 

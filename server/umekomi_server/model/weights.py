@@ -10,20 +10,32 @@ from collections.abc import Iterable
 import safetensors.torch
 import torch
 
+from umekomi_server.hub import WEIGHT_FILES
 from umekomi_server.source import Source
 from umekomi_shared.errors import SetupError
 
 _PREFIX = re.compile(r"^(bert|roberta|model)\.")
+# Heads for pre-training or for tasks, which read the vectors and don't make them, and what is kept but never read.
+_BESIDE_THE_VECTORS = re.compile(
+    r"""(^|\.)(cls|lm_head|(\w+_)?predictions|(sop_|pre_)?classifier|qa_outputs|generator_lm_head
+    | vocab_(transform|layer_norm|projector)|pooler\.(dense|weight|bias))(\.|$)
+    | ^head\.(dense|norm)\. | ^decoder\.(weight|bias)$
+    | embeddings\.(position_embeddings\.|\w+_embeddings\._weight$|(position|token_type)_ids$) | \.inv_freq$""",
+    re.VERBOSE,
+)
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
+_MISMATCH = "check that its config.json and its weights are of the same model"
 
 
 class Weights:
     def __init__(self, source: Source, folder: str) -> None:
-        self._origin = source.name
+        self.origin = source.name
+        self._is_cut_short = source.config.get("num_hidden_layers") != source.saved_config.get("num_hidden_layers")
         self.as_saved = {
             name: tensor for file in _files(source, folder) for name, tensor in _load(source, file).items()
         }
         self._tensors = {_plain(name): tensor for name, tensor in self.as_saved.items()}
+        self.untaken = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -34,6 +46,7 @@ class Weights:
             raise self.missing([name])
         if (found := tuple(self._tensors[name].shape)) != shape:
             raise self.misshapen(name, found, shape)
+        self.untaken.discard(name)
         return self._tensors[name]
 
     def pair(self, name: str, *shape: int, bias: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
@@ -41,16 +54,26 @@ class Weights:
         weight = self.take(f"{name}.weight", *shape)
         return weight, self.take(f"{name}.bias", shape[0]) if bias else torch.zeros(shape[0])
 
-    def check_depth(self, depth: int) -> None:
-        beyond = re.compile(rf"\blayers?\.{depth}\.")
-        if extra := next(filter(beyond.search, self._tensors), None):
-            raise SetupError(f"{self._origin} has the weight {extra}, beyond the {depth} layers of its configuration")
+    def refuse_unrun(self, names: Iterable[str], depth: int) -> None:
+        """Its authors' vectors may pass through any weight that the encoder has no place for."""
+        for name in sorted(name for name in names if not _BESIDE_THE_VECTORS.search(name)):
+            layer = re.search(r"\blayers?\.(\d+)\.", name)
+            if not layer or int(layer[1]) < depth:
+                raise SetupError(
+                    f"{self.origin} has the weight {name}, which umekomi doesn't run, so its vectors might not be "
+                    "its authors'; to serve the encoder without it, load it with transformers' AutoModel and save that"
+                )
+            if not self._is_cut_short:
+                raise SetupError(
+                    f"{self.origin} has the weight {name}, beyond the {depth} layers of its configuration; {_MISMATCH}"
+                )
 
     def missing(self, names: Iterable[str]) -> SetupError:
-        return SetupError(f"{self._origin} lacks the weight {', '.join(sorted(names)[:5])}")
+        return SetupError(f"{self.origin} lacks the weight {', '.join(sorted(names)[:5])}; {_MISMATCH}")
 
     def misshapen(self, name: str, found: Iterable[int], expected: Iterable[int]) -> SetupError:
-        return SetupError(f"the weight {name} of {self._origin} has shape {list(found)}, not {list(expected)}")
+        shapes = f"has shape {list(found)}, not {list(expected)}"
+        return SetupError(f"the weight {name} of {self.origin} {shapes}; {_MISMATCH}")
 
     def digest(self) -> bytes:
         """The same for the same numbers, whatever the file's format."""
@@ -67,15 +90,18 @@ def _plain(name: str) -> str:
 
 
 def _files(source: Source, folder: str) -> list[str]:
-    for file in (folder + "model.safetensors", folder + "pytorch_model.bin"):
+    for file in (folder + name for name in WEIGHT_FILES):
         if source.has(file):
             return [file]
         if index := source.json(file + ".index.json"):
             return sorted({folder + shard for shard in index["weight_map"].values()})
-    raise SetupError(f"{source.name} has no {folder}model.safetensors or {folder}pytorch_model.bin")
+    raise SetupError(
+        f"{source.name} has no {folder}model.safetensors or {folder}pytorch_model.bin; copy or download the whole model"
+    )
 
 
 def _load(source: Source, file: str) -> dict[str, torch.Tensor]:
+    source.check(file)
     path = source.on_disk(file)
     try:
         if file.endswith(".safetensors"):
@@ -85,5 +111,5 @@ def _load(source: Source, file: str) -> dict[str, torch.Tensor]:
     except Exception as error:
         raise SetupError(
             f"{file} of {source.name} is damaged, or holds more than tensors ({type(error).__name__}); "
-            "no code in a checkpoint is run"
+            "download it again, or save it as safetensors, since no code in a checkpoint is run"
         ) from error

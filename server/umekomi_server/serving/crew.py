@@ -95,9 +95,7 @@ class Crew:
         scheme, stages = self._facts.get("tokenizer", {}), (self.dispatcher.tokenizers, self.dispatcher.models)
         models = self.dispatcher.models
         return {
-            **identity.describe(
-                self._source.name, self._card, scheme.get("segmenter", ""), scheme.get("normalization", "")
-            ),
+            **identity.describe(self._source, self._card, scheme.get("segmenter", ""), scheme.get("normalization", "")),
             "fingerprint": self.fingerprint,
             "device": ",".join(self._devices),
             "precision": ", ".join(dict.fromkeys(worker.facts.get("precision", "") for worker in models)),

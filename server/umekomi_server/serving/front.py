@@ -32,7 +32,7 @@ class Front:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.key = Key.load(settings.key_file) if settings.needs_key else None
-        source = Source.find(settings.model)
+        source = Source.find(settings.model, settings.revision)
         card = read_card(source, settings)
         self._scheduler, self._stats, self._selector = Scheduler(), Stats(), selectors.DefaultSelector()
         self._desk = desk = Desk(settings, card, self.key, self._scheduler, self._stats, self.status)

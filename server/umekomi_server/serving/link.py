@@ -30,7 +30,7 @@ class Link:
         self.is_serving = False
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._packer, self._unpacker = msgpack.Packer(), _unpacker()
+        self._packer, self._unpacker = _packer(), _unpacker()
         self._poll = select.poll()  # `select` can't take a descriptor over 1,023, and a busy front hands those on.
         self._poll.register(end, select.POLLIN)
         self._fed = self._whole = 0
@@ -106,9 +106,13 @@ class Link:
     def _pack(self, message: Any) -> bytes:
         packed = self._packer.pack(message)
         if len(packed) > 16 * _READ_BYTES:
-            self._packer = msgpack.Packer()
+            self._packer = _packer()
         return packed
 
 
+def _packer() -> msgpack.Packer:
+    return msgpack.Packer(unicode_errors="surrogateescape")  # for a path that is not in UTF-8
+
+
 def _unpacker() -> msgpack.Unpacker:
-    return msgpack.Unpacker(max_buffer_size=0, use_list=False)
+    return msgpack.Unpacker(max_buffer_size=0, use_list=False, unicode_errors="surrogateescape")

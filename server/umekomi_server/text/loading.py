@@ -60,6 +60,8 @@ def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] 
             f"the tokenizer of {source.name} puts no special token before a text, as a BERT-like encoder's does. "
             "If its authors add one themselves, put it in the post_processor of tokenizer.json"
         )
+    if "token_type_ids" not in config.get("model_input_names", ["token_type_ids"]):
+        scheme.model.frames = scheme.model.frames.in_one_segment()
     return replace(scheme, normalization=source.json(RECORD).get("normalization", scheme.normalization))
 
 

@@ -33,6 +33,11 @@ class Frames(NamedTuple):
         head, tail = single.ids[:first], single.ids[first + 1 :]
         return cls(head, tail, framed[first + 1 : second], framed[second + 1 :], framed[second] & SECOND)
 
+    def in_one_segment(self) -> Frames:
+        """For a model that is given no segment ids."""
+        middle, pair_tail = ([id & ~SECOND for id in ids] for ids in (self.middle, self.pair_tail))
+        return self._replace(middle=middle, pair_tail=pair_tail, second=0)
+
 
 class SubwordModel(Protocol):
     """It adds no special tokens, and takes any `[SEP]` in a text as mere text."""

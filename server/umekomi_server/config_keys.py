@@ -1,0 +1,41 @@
+"""Which keys of config.json can change a model's vectors. Any that is not known to be harmless can."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+# Their positions count on from the padding id.
+ROBERTAS = (
+    "roberta xlm-roberta xlm-roberta-xl roberta-prelayernorm camembert data2vec-text ibert longformer luke mpnet xmod"
+).split()
+
+# These concern training, saving or speed, or the labels, which a `Card` has.
+_HARMLESS = re.compile(
+    r"""_.* | .*dropout.* | .*_token_id | initializer_.* | output_.* | return_dict | (torch_)?dtype | architectures
+    | transformers_version | use_cache | gradient_checkpointing | tie_word_embeddings | chunk_size_feed_forward
+    | attn_implementation | reference_compile | deterministic_flash_attn | sparse_pred.* | repad_logits_with_grad
+    | id2label | label2id | num_labels | problem_type | finetuning_task | tokenizer_class | name_or_path
+    | sentence_transformers | sbert_ce_default_activation_function
+    | directionality | pooler_(fc_size|num_attention_heads|num_fc_layers|size_per_head|type)""",
+    re.VERBOSE,
+)
+_USUAL = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+# In BERT these are no more than the shapes of the weights.
+_SHAPES = "hidden_size intermediate_size max_position_embeddings num_hidden_layers type_vocab_size vocab_size".split()
+
+
+def is_harmless(key: str) -> bool:
+    return bool(_HARMLESS.fullmatch(key))
+
+
+def deciding(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide the vectors, beside the weights."""
+    kind = config["model_type"]
+    return {
+        key: value
+        for key, value in config.items()
+        if (not is_harmless(key) or (key == "pad_token_id" and kind in ROBERTAS))
+        and not (key in _USUAL and value == _USUAL[key])
+        and not (key in _SHAPES and kind == "bert")
+    }
