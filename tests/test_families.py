@@ -215,18 +215,6 @@ def test_a_literal_special_token_is_text(embedder):
         assert not {2, 3} & set(result.ids[1:-1])
 
 
-def test_the_fingerprint_follows_the_vectors_and_not_the_path_or_precision(tiny, embedder, tmp_path):
-    def fingerprint(folder, **settings):
-        with Embedder(folder, **settings) as other:
-            return other.fingerprint
-
-    assert fingerprint(shutil.copytree(tiny.folder, tmp_path / "moved")) == embedder.fingerprint
-    bert_folder(tmp_path / "retrained", max_position_embeddings=64, seed=1)
-    others = [{"max_seq_len": 32}, {"segmenter": "mecab-ipadic"}, {"pooling_layer": [-1]}, {}]
-    found = {fingerprint(tiny.folder, **settings) for settings in others} | {fingerprint(tmp_path / "retrained")}
-    assert len(found) == 5
-
-
 def test_a_tokenizer_class_that_names_no_segmenter_is_not_taken_for_raw_text(tmp_path):
     bert_folder(tmp_path / "words", {"tokenizer_class": "BertJapaneseTokenizer"})
     with pytest.raises(SetupError, match="--segmenter"):

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import logging
 import operator
 
-import msgpack
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from umekomi_server.card import Card
+from umekomi_server.identity import model_digest
 from umekomi_server.model import loading
 from umekomi_server.model.batch import Batch
 from umekomi_server.model.encoder import Encoder
@@ -30,8 +29,6 @@ _PROMISED = {
     "bfloat16": (0.999, 0.998),
     "int8": (0.995, 0.9),
 }
-# Settings that change the vectors and that no weight's shape shows.
-_IDENTITY = ("model_type", "num_attention_heads", "n_heads", "hidden_act", "layer_norm_eps", "local_attention")
 
 
 class Model:
@@ -59,8 +56,7 @@ class Model:
         self.dense, dense_digest = loading.dense_layers(source, card)
         weights = Weights(source, source.encoder_folder)
         self._weights_digest = weights.digest()
-        shape = [source.config.get(name) for name in _IDENTITY]
-        self.digest = hashlib.sha256(msgpack.packb((self._weights_digest, dense_digest, shape))).digest()
+        self.digest = model_digest(source.config, self._weights_digest, dense_digest)
         self.encoder = self._fastest(weights, place, settings.precision, as_array(sample))
         if card.strategy == "CLS_POOLED" and not self.encoder.has_pooler:
             raise SetupError(f"{source.name} has no pooler, so CLS_POOLED can't be its default")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import json
 import re
 from typing import Any
 
@@ -74,6 +76,19 @@ def own(source: Source) -> Tokenizer:
             f"{source.name} uses {type(converted).__name__}, which umekomi can't run; add its tokenizer.json"
         )
     return converted.backend_tokenizer
+
+
+def own_rules(source: Source) -> list[Any]:
+    """For the fingerprint. BERT's usual pipeline has none that its vocabulary and a few samples don't show."""
+    described, merges = source.json(source.encoder_folder + "tokenizer.json"), source.encoder_folder + "merges.txt"
+    if not described:
+        return [source.read(merges)] if source.has(merges) else []
+    added = [token for token in described["added_tokens"] if not token["special"]]
+    steps = [described[key] or {} for key in ("normalizer", "pre_tokenizer")]
+    is_usual = [step.get("type") for step in steps] == ["BertNormalizer", "BertPreTokenizer"] and not added
+    if is_usual and "continuing_subword_prefix" in described["model"] and "merges" not in described["model"]:
+        return []
+    return [hashlib.sha256(json.dumps([described["model"], steps, added], sort_keys=True).encode()).digest()]
 
 
 def japanese(source: Source, entries: dict[str, int] | None = None) -> Tokenizer:

@@ -52,7 +52,7 @@ def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] 
         reads_spaces = any(WIDE_SPACE in pieces.model.name_of(id) for id in pieces.model.encode([WIDE_SPACE])[0])
         if segmenter != "none" and not is_japanese_class and reads_spaces:  # as ku-nlp's DeBERTa does
             normalization = "wide-spaces"
-        scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest, pieces.model.frames])
+        scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest])
     else:
         scheme = _with_tokenizers(source, card, asked, stated, is_japanese_class)
     if not scheme.model.frames.head:
@@ -62,7 +62,8 @@ def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] 
         )
     if "token_type_ids" not in config.get("model_input_names", ["token_type_ids"]):
         scheme.model.frames = scheme.model.frames.in_one_segment()
-    return replace(scheme, normalization=source.json(RECORD).get("normalization", scheme.normalization))
+    normalization, frames = source.json(RECORD).get("normalization", scheme.normalization), scheme.model.frames
+    return replace(scheme, normalization=normalization, rules=scheme.rules + ([] if frames.are_berts else [frames]))
 
 
 def _with_tokenizers(source: Source, card: Card, asked: str, stated: str | None, is_japanese_class: bool) -> Scheme:
@@ -92,7 +93,8 @@ def _with_tokenizers(source: Source, card: Card, asked: str, stated: str | None,
     has_capitals = any(letter in entries for letter in "AＡ")
     if card.lower_case or (config.get("do_lower_case") and (is_japanese_class or (is_segmented and not has_capitals))):
         backends.lower_case(backend)
-    return Scheme(segmenter, normalization, backends.Pipeline(backend, entries), entries, [])
+    rules = [] if is_japanese_class else backends.own_rules(source)
+    return Scheme(segmenter, normalization, backends.Pipeline(backend, entries), entries, rules)
 
 
 def _stated_normalization(config: dict[str, Any], stated: str | None) -> str:

@@ -33,6 +33,11 @@ class Frames(NamedTuple):
         head, tail = single.ids[:first], single.ids[first + 1 :]
         return cls(head, tail, framed[first + 1 : second], framed[second + 1 :], framed[second] & SECOND)
 
+    @property
+    def are_berts(self) -> bool:
+        """A pair is framed as [CLS] A [SEP] B [SEP], with B in a segment of its own."""
+        return (self.middle, self.pair_tail, self.second) == (self.tail, [id | SECOND for id in self.tail], SECOND)
+
     def in_one_segment(self) -> Frames:
         """For a model that is given no segment ids."""
         middle, pair_tail = ([id & ~SECOND for id in ids] for ids in (self.middle, self.pair_tail))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ import msgpack
 import numpy as np
 
 from umekomi_server.card import Card
+from umekomi_server.identity import digest_of
 from umekomi_server.recipe import Recipe, check_reply
 from umekomi_server.settings import ModelSettings
 from umekomi_server.source import Source
@@ -64,8 +64,7 @@ class Tokenizer:
         self.sample = b"".join(self.frame(list(SAMPLES), Recipe(Options("tokenize"), prompt="")))
         entries = sorted(scheme.entries, key=scheme.entries.__getitem__)
         words = [reading.words for reading in self._reader.readings(SAMPLES, False, False)]
-        identity = entries, self.segmenter, self.normalization, words, self.sample
-        self.digest = hashlib.sha256(msgpack.packb(identity)).digest()
+        self.digest = digest_of([entries, self.segmenter, self.normalization, words, self.sample], scheme.rules)
 
     @property
     def restarts(self) -> int:
