@@ -18,9 +18,9 @@ def fingerprint(folder, **settings):
         return embedder.fingerprint
 
 
-def with_changes(folder, changes, file="config.json"):
-    write_json(folder / file, json.loads((folder / file).read_bytes()) | changes)
-    return fingerprint(folder)
+def with_changes(folder, changes):
+    write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | changes)
+    return fingerprint(folder, max_seq_len=64)
 
 
 @pytest.mark.parametrize(
@@ -66,9 +66,8 @@ def test_the_fingerprint_follows_the_vectors_and_not_the_path_or_precision(tiny,
 )
 def test_any_key_of_the_configuration_changes_it_but_those_known_not_to_matter(tmp_path, kind, changes):
     shape = {"relative_attention": True, "pos_att_type": ["c2p"], "share_att_key": True} if kind == "DebertaV2" else {}
-    config = checkpoints.TOHOKU_V3 | {"model_max_length": 64}
-    bert_folder(tmp_path, config, model_class=getattr(transformers, f"{kind}Model"), pad_token_id=0, **shape)
-    before = fingerprint(tmp_path)
+    bert_folder(tmp_path, model_class=getattr(transformers, f"{kind}Model"), pad_token_id=0, **shape)
+    before = with_changes(tmp_path, {})
     resaved = {
         "transformers_version": "9.0",
         "_name_or_path": "/elsewhere",

@@ -103,8 +103,10 @@ def _transformer_card(source: Source, asked_length: int | None) -> Card:
         positions -= config.get("pad_token_id", 1) + 1
     if asked_length and asked_length > positions:
         raise SetupError(f"--max-seq-len is {asked_length}, but {source.name} has only {positions} positions")
-    lengths = [family.max_length, source.tokenizer_config.get("model_max_length")]
-    lengths = [stated_length(source), *reversed(lengths)] if is_sentence_folder else lengths
+    # sentence-transformers cuts at the tokenizer's length, and keeps a cross-encoder's own length there.
+    of_tokenizer = source.tokenizer_config.get("model_max_length")
+    lengths = [family.max_length, of_tokenizer if source.has_head else None]
+    lengths = [stated_length(source), of_tokenizer, family.max_length] if is_sentence_folder else lengths
     length = asked_length or int(min(next(filter(None, lengths), positions), positions))
     card = Card(depth, config.get("dim") or config["hidden_size"], length)
     if modules or family.mean_of_last_layer or depth == 1:
