@@ -47,7 +47,10 @@ def test_the_default_model_gives_what_sentence_transformers_gives():
     with Embedder() as embedder:
         got, status = embedder.encode(texts, overflow="truncate"), embedder.status()
         assert embedder.tokenize("猫</s>犬<s>").ids.count(2) == 1
-    reference.assert_accurate(got, SentenceTransformer(DEFAULT_MODEL, device="cpu").encode(texts), status["precision"])
+    composed = [text.replace("ｶﾞｲﾄﾞ", "ガイド") for text in texts]  # Its tokenizer misreads half-width dakuten.
+    reference.assert_accurate(
+        got, SentenceTransformer(DEFAULT_MODEL, device="cpu").encode(composed), status["precision"]
+    )
     assert status["max_seq_len"] == 128
 
 
