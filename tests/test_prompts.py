@@ -1,5 +1,6 @@
 """A model whose authors require a prefix gets it, once."""
 
+import json
 import shutil
 
 import pytest
@@ -70,3 +71,13 @@ def test_the_real_e5_gets_its_prefix():
     expected = SentenceTransformer(name, device="cpu").encode([f"query: {text}", f"passage: {text}"])
     with Embedder(name, precision="float32") as ours:
         assert_same([ours.encode(text), ours.encode(text, prompt_name="document")], expected)
+
+
+def test_a_model_that_was_trained_further_gets_only_the_prompts_that_its_files_ask_for(saved, tmp_path):
+    tuned, prompted = (shutil.copytree(saved, tmp_path / name) for name in ("tuned", "e5-small"))
+    config = json.loads((saved / "config.json").read_bytes())
+    checkpoints.write_json(tuned / "config.json", config | {"_name_or_path": "intfloat/e5-small"})
+    checkpoints.add_sentence_modules(prompted, prompts={"query": "検索: ", "document": ""})
+    for folder, options in ((tuned, {}), (prompted, {}), (prompted, {"prompt_name": "document"})):
+        with Embedder(folder) as ours:
+            assert ours.tokenize("猫", **options).tokens == ["[CLS]", "猫", "[SEP]"]

@@ -141,9 +141,11 @@ def _refuse_other_models(source: Source) -> None:
 
 
 def _with_prompts(card: Card, source: Source, family: Family) -> Card:
-    """The folder's own, and its family's where it has none or only blank ones."""
+    """The folder's own, filled in from its family's."""
     own = source.json("config_sentence_transformers.json") if source.has("modules.json") else {}
     stated = own.get("prompts") or {}
+    if set(filter(None, stated.values())) - {prompt for _, prompt in family.prompts}:
+        family = Family()  # It was trained further, with prompts of its own.
     prompts = dict.fromkeys(stated, "") | dict(family.prompts) | {name: text for name, text in stated.items() if text}
     # A classifier that was made from such a model has learnt whatever its own maker gave it.
     default = own.get("default_prompt_name") or (None if source.has_head else family.default_prompt_name)

@@ -56,15 +56,22 @@ def family_of(source: Source) -> Family:
         return Family(record["segmenter"], record["max_length"])
     if hashlib.sha256("\n".join(source.wordpieces or ()).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY:
         return _KYOTO
-    names = [source.name, source.location, source.config.get("_name_or_path") or "", _name_in_model_card(source)]
-    for name in names:
-        for publisher, pattern, family in _NAMED:
-            if source.commit and not source.name.lower().startswith(publisher):
-                continue
-            # Caches and download scripts join the publisher to the name with _ or --.
-            if re.search(rf"(?i)(^|/|{publisher}(_|--)){pattern}(\.zip)?(/?$|/snapshots/)", name):
-                return replace(family, is_guessed=not source.commit)
-    return Family()
+    for name in (source.name, source.location, _name_in_model_card(source)):
+        if family := _named(name, source):
+            return family
+    # This is also the name of the model that a fine-tuned one was made from, whose maker may have used no prefix.
+    base = _named(source.config.get("_name_or_path") or "", source)
+    return replace(base, default_prompt_name=None) if base else Family()
+
+
+def _named(name: str, source: Source) -> Family | None:
+    for publisher, pattern, family in _NAMED:
+        if source.commit and not source.name.lower().startswith(publisher):
+            continue
+        # Caches and download scripts join the publisher to the name with _ or --.
+        if re.search(rf"(?i)(^|/|{publisher}(_|--)){pattern}(\.zip)?(/?$|/snapshots/)", name):
+            return replace(family, is_guessed=not source.commit)
+    return None
 
 
 def _name_in_model_card(source: Source) -> str:
