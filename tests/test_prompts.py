@@ -37,6 +37,8 @@ def test_the_general_prefix_is_the_default_and_the_others_have_names(saved, tmp_
     query, document, bare = SentenceTransformer(str(saved), device="cpu").encode([f"{x}猫" for x in (*prefixes, "")])
     with Embedder(shutil.copytree(saved, tmp_path / name), precision="float32") as ours:
         assert_same(ours.encode(["猫", *(f" {prefix}猫" for prefix in prefixes)]), [query, query, document])
+        typed = [prefixes[1].replace(": ", colon) for colon in (":", "：", "：　", " :\n")] + [prefixes[1].title()]
+        assert_same(ours.encode([f"{prefix}猫" for prefix in typed]), [document] * 5)
         chosen = [{"prompt_name": "query"}, {"prompt_name": "document"}, {"prompt": ""}]
         assert_same([ours.encode("猫", **options) for options in chosen], [query, document, bare])
 

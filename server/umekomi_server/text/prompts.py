@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from umekomi_server.recipe import Recipe
+from umekomi_server.text.normalize import nfkc
+
+_UP_TO_A_COLON = re.compile("[^:：]*[:：]")
 
 
 class Parted(NamedTuple):
@@ -27,17 +31,29 @@ def parted(given: str | list[str], recipe: Recipe) -> Parted:
         if isinstance(given, list):
             if count := _words_that_spell(prompt, given):
                 return Parted(prompt, given[count:], sum(len(word) + 1 for word in given[:count]))
-        elif given.startswith(prompt, start):
-            _, text, more = trimmed(given[start + len(prompt) :])
-            return Parted(prompt, text, start + len(prompt) + more)
+        elif length := _length_as_typed(prompt, given[start : start + 2 * len(prompt)]):
+            _, text, more = trimmed(given[start + length :])
+            return Parted(prompt, text, start + length + more)
     return Parted(recipe.prompt, text, start)
+
+
+def _length_as_typed(prompt: str, opening: str) -> int:
+    """That of the prompt at the start of a text, or 0. People type `文章: ` also as `文章：`, and `query: ` as `Query:`."""
+    if opening.startswith(prompt):
+        return len(prompt)
+    label = _UP_TO_A_COLON.match(opening)
+    return label.end() if label and _folded(label[0]) == _folded(prompt) else 0
+
+
+def _folded(text: str) -> str:
+    return "".join(nfkc(text).casefold().split())
 
 
 def _words_that_spell(prompt: str, words: list[str]) -> int:
     """How many of the first words do, or 0."""
-    rest = "".join(prompt.split())
+    rest = _folded(prompt)
     for count, word in enumerate(words, 1):
-        if not rest.startswith(word := "".join(word.split())):
+        if not rest.startswith(word := _folded(word)):
             break
         if not (rest := rest[len(word) :]):
             return count
