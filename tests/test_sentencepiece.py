@@ -232,11 +232,20 @@ def test_a_space_is_a_word_to_a_model_that_learnt_it_as_one(tmp_path, jumanpp, s
     lines = [*LINES, "猫 　 犬 　 　 バス", "　 が 　 の"]
     pieces = checkpoints.sentencepiece_model(tmp_path / "spm.model", lines, normalization_rule_name="identity")
     add_model(tmp_path, "DebertaV2", len(pieces))
-    text, words = " 猫 犬　 バス\n猫 ", ["猫", "　", "犬", "　", "　", "バス", "猫"]
+    text, words = " 猫 犬　 ﾊﾞｽ\n猫 ", ["猫", "　", "犬", "　", "　", "バス", "猫"]
     with Embedder(tmp_path, segmenter=segmenter, jumanpp=jumanpp) as embedder:
         result = embedder.tokenize(text)
         assert result.words == words == [morpheme.surface for morpheme in result.morphemes]
         assert result.ids == [2, *pieces.encode(" ".join(words)), 3]
-        assert [text[start:end] for start, end in result.spans] == ["猫", " ", "犬", "　", " ", "バス", "猫"]
+        assert [text[start:end] for start, end in result.spans] == ["猫", " ", "犬", "　", " ", "ﾊﾞｽ", "猫"]
         given = embedder.encode([words, ["猫 犬", "　", " ", "バス", "猫"]], is_tokenized=True)
         reference.assert_same(given, [embedder.encode(text)] * 2)
+
+
+@pytest.mark.parametrize("name", ["Waseda", "DeBERTa"])
+def test_a_segmenter_does_not_part_a_dakuten_from_its_kana(tmp_path, jumanpp, name):
+    _, ids_of = build(name, tmp_path)
+    with Embedder(tmp_path, segmenter="jumanpp", jumanpp=jumanpp) as embedder:
+        usual, *others = embedder.tokenize(["バスが来た", "ﾊﾞｽが来た", unicodedata.normalize("NFD", "バスが来た")])
+    assert [result.ids for result in others] == [ids_of(" ".join(usual.words))] * 2
+    assert [result.spans[0] for result in others] == [(0, 3)] * 2

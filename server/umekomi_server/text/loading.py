@@ -49,9 +49,8 @@ def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] 
         is_segmented = vocabulary.is_of_segmented_text(pieces.entries, is_wordpiece=False)
         segmenter = asked if asked != "auto" else _own_segmenter(source, stated, is_segmented)
         normalization = _stated_normalization(config, stated)
-        reads_spaces = any(WIDE_SPACE in pieces.model.name_of(id) for id in pieces.model.encode([WIDE_SPACE])[0])
-        if segmenter != "none" and not is_japanese_class and reads_spaces:  # as ku-nlp's DeBERTa does
-            normalization = "wide-spaces"
+        if segmenter != "none" and not is_japanese_class:
+            normalization = _before_segmenter(pieces.model)
         scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest])
     else:
         scheme = _with_tokenizers(source, card, asked, stated, is_japanese_class)
@@ -95,6 +94,14 @@ def _with_tokenizers(source: Source, card: Card, asked: str, stated: str | None,
         backends.lower_case(backend)
     rules = [] if is_japanese_class else backends.own_rules(source)
     return Scheme(segmenter, normalization, backends.Pipeline(backend, entries), entries, rules)
+
+
+def _before_segmenter(model: SubwordModel) -> str:
+    """The normalising for a SentencePiece model, whose own comes only after the words are cut."""
+    space, narrow, wide = (model.encode([text])[0].tolist() for text in (WIDE_SPACE, "ﾊﾞ", "バ"))
+    if any(WIDE_SPACE in model.name_of(id) for id in space):  # as with ku-nlp's DeBERTa
+        return "wide-spaces"
+    return "kana" if narrow == wide else "none"
 
 
 def _stated_normalization(config: dict[str, Any], stated: str | None) -> str:

@@ -22,7 +22,12 @@ def widen(text: str) -> str:
     """Half-width to full-width, with each dakuten joined to its kana."""
     if not _NARROW.search(text):
         return text
-    return _KANA_TO_COMPOSE.sub(lambda match: nfkc(match[0]), text).translate(_WIDE)
+    return compose_kana(text).translate(_WIDE)
+
+
+def compose_kana(text: str) -> str:
+    """Kana alone to full-width, with each dakuten joined. A segmenter would cut a loose one off as a word."""
+    return _KANA_TO_COMPOSE.sub(lambda match: nfkc(match[0]), text)
 
 
 def nfkc(text: str) -> str:
@@ -31,7 +36,13 @@ def nfkc(text: str) -> str:
 
 def wide_spaces(text: str) -> str:
     """For a model to which each space is a word of its own, U+3000, as Juman++ 2.0.0-rc3 printed it."""
-    return text.replace(" ", WIDE_SPACE)
+    return compose_kana(text).replace(" ", WIDE_SPACE)
 
 
-NORMALIZERS: dict[str, Normalizer] = {"widen": widen, "nfkc": nfkc, "wide-spaces": wide_spaces, "none": str}
+NORMALIZERS: dict[str, Normalizer] = {
+    "widen": widen,
+    "nfkc": nfkc,
+    "kana": compose_kana,
+    "wide-spaces": wide_spaces,
+    "none": str,
+}
