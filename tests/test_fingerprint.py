@@ -74,6 +74,7 @@ def test_any_key_of_the_configuration_changes_it_but_those_known_not_to_matter(t
         "classifier_dropout": 0.3,
         "use_cache": False,
     }
+    resaved |= {"pruned_heads": {}, "torchscript": False, "num_beams": 1, "eos_token_ids": 0}  # from transformers 2
     assert with_changes(tmp_path, resaved) == before
     assert with_changes(tmp_path, changes) != before
 

@@ -10,17 +10,22 @@ ROBERTAS = (
     "roberta xlm-roberta xlm-roberta-xl roberta-prelayernorm camembert data2vec-text ibert longformer luke mpnet xmod"
 ).split()
 
-# These concern training, saving or speed, or the labels, which a `Card` has.
+# These concern training, saving, speed or generating text, or the labels, which a `Card` has.
 _HARMLESS = re.compile(
     r"""_.* | .*dropout.* | .*_token_id | initializer_.* | output_.* | return_dict | (torch_)?dtype | architectures
     | transformers_version | use_cache | gradient_checkpointing | tie_word_embeddings | chunk_size_feed_forward
     | attn_implementation | reference_compile | deterministic_flash_attn | sparse_pred.* | repad_logits_with_grad
     | id2label | label2id | num_labels | problem_type | finetuning_task | tokenizer_class | name_or_path
     | sentence_transformers | sbert_ce_default_activation_function
+    | torchscript | use_bfloat16 | tf_legacy_loss | xla_device | task_specific_params | prefix
+    | (eos_token|bad_words)_ids | \w+_penalty
+    | do_sample | early_stopping | (max|min)_length | no_repeat_ngram_size | num_(beams|return_sequences)
+    | temperature | top_[kp]
     | directionality | pooler_(fc_size|num_attention_heads|num_fc_layers|size_per_head|type)""",
     re.VERBOSE,
 )
-_USUAL = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+_USUAL: dict[str, Any] = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+_USUAL |= {"is_encoder_decoder": False, "pruned_heads": {}}
 # In BERT these are no more than the shapes of the weights.
 _SHAPES = "hidden_size intermediate_size max_position_embeddings num_hidden_layers type_vocab_size vocab_size".split()
 
