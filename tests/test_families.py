@@ -5,6 +5,8 @@ import shutil
 import sys
 
 import pytest
+import safetensors.torch
+import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -238,3 +240,15 @@ def test_a_model_whose_positions_begin_after_the_padding_id_reads_a_full_window(
     bert_folder(tmp_path, model_class=transformers.LukeModel, entity_vocab_size=4, pad_token_id=0)
     with Embedder(tmp_path) as embedder:
         assert len(embedder.encode(LONG, pooling_strategy="NONE", overflow="truncate")) == 129
+
+
+@pytest.mark.parametrize("kind", ["BertLMHeadModel", "ElectraModel"])
+def test_an_encoder_is_not_refused_for_weights_that_its_authors_never_ran_either(tiny, tmp_path, kind):
+    model = bert_folder(
+        tmp_path, model_class=getattr(transformers, kind), **({"embedding_size": 64} if "Elec" in kind else {})
+    )
+    if kind == "ElectraModel":  # As in electra-base, where the embeddings are already as wide as the layers.
+        spare = {"embeddings_project.weight": torch.ones(64, 64), "embeddings_project.bias": torch.ones(64)}
+        safetensors.torch.save_file(model.state_dict() | spare, tmp_path / "model.safetensors")
+    with Embedder(tmp_path, precision="float32") as embedder:
+        assert_matches(embedder, model.base_model, TEXTS, tiny.tokenizer(TEXTS)["input_ids"])

@@ -124,10 +124,12 @@ def _refuse_other_models(source: Source) -> None:
     """Those that their small files give away. `Weights` finds the rest."""
     config = source.config
     classes = " ".join(config.get("architectures") or ())
-    is_decoder = any(map(config.get, ("is_encoder_decoder", "is_decoder", "is_causal"))) or "ForCausalLM" in classes
+    is_decoder = any(map(config.get, ("is_encoder_decoder", "is_decoder", "is_causal")))
+    # BERT and its kin attend both ways even under a generating head, unless is_decoder says otherwise.
+    generates = ("ForCausalLM" in classes or "LMHead" in classes) and config["model_type"] not in ("bert", *ROBERTAS)
     if "auto_map" in config:
         cause = "needs code of its own (auto_map in config.json), and umekomi runs none; choose another model"
-    elif is_decoder or "LMHead" in classes:
+    elif is_decoder or generates:
         cause = "is not an encoder; choose a BERT-like model"
     elif "colbert" in classes.lower():
         cause = "is a ColBERT model, whose vectors pass through a layer that umekomi doesn't run; choose another model"

@@ -20,7 +20,8 @@ _BESIDE_THE_VECTORS = re.compile(
     r"""(^|\.)(cls|lm_head|(\w+_)?predictions|(sop_|pre_)?classifier|qa_outputs|generator_lm_head
     | vocab_(transform|layer_norm|projector)|pooler\.(dense|weight|bias))(\.|$)
     | ^head\.(dense|norm)\. | ^decoder\.(weight|bias)$
-    | embeddings\.(position_embeddings\.|\w+_embeddings\._weight$|(position|token_type)_ids$) | \.inv_freq$""",
+    | embeddings\.(position_embeddings\.|\w+_embeddings\._weight$|(position|token_type)_ids$) | \.inv_freq$
+    | (^|\.)embeddings_project\.""",
     re.VERBOSE,
 )
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
