@@ -38,7 +38,7 @@ def parted(given: str | list[str], recipe: Recipe) -> Parted:
 
 
 def _length_as_typed(prompt: str, opening: str) -> int:
-    """That of the prompt at the start of a text, or 0. People type `文章: ` also as `文章：`, and `query: ` as `Query:`."""
+    """That of the prompt at the start of a text, or 0. People also type `文章：`, or `Query:`."""
     if opening.startswith(prompt):
         return len(prompt)
     label = _UP_TO_A_COLON.match(opening)
