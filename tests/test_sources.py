@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -123,3 +124,14 @@ def test_a_folder_whose_name_is_in_cp932_is_trained_from_and_served(tiny, tmp_pa
     subprocess.run(command, check=True, env=os.environ | {"PYTHONIOENCODING": "utf-8:strict"})
     with Embedder(output) as embedder:
         assert embedder.classify("猫").label in "ab"
+
+
+def test_a_cache_that_transformers_filled_is_not_taken_for_the_whole_model(hub, tmp_path, monkeypatch):
+    checkpoints.add_sentence_modules(tmp_path / "old")
+    program = (
+        "from transformers import AutoModel, AutoTokenizer as T; AutoModel.from_pretrained(m); T.from_pretrained(m)"
+    )
+    subprocess.run([sys.executable, "-c", f"m = 'team/model'; {program}"], check=True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(SetupError, match=r"team/model .*may leave out its pooling"):
+        served()

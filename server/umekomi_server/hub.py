@@ -29,9 +29,19 @@ def fetch_small_files(name: str, revision: str | None) -> Path:
                 f"{name} is not a file or folder, and can't be fetched from the hub ({_cause(error)}); "
                 "check its name and any --revision, or copy its folder to this machine"
             ) from error
+        if _may_lack_modules(cached):
+            raise SetupError(
+                f"the hub can't be asked for {name} ({_cause(error)}), and the cached copy has only the files that "
+                "transformers reads, which may leave out its pooling; start once with the hub in reach"
+            ) from error
         log.warning("using the cached copy of %s, commit %s (%s)", name, cached.name, _cause(error))
         return cached
-    return _storage(name) / "snapshots" / commit
+    folder = _storage(name) / "snapshots" / commit
+    if "modules.json" not in files:
+        with contextlib.suppress(OSError):
+            _absent_files(folder).mkdir(parents=True, exist_ok=True)
+            (_absent_files(folder) / "modules.json").touch()
+    return folder
 
 
 def fetch_weights(name: str, revision: str | None, folder: Path, parts: list[str]) -> None:
@@ -86,6 +96,18 @@ def _cached(name: str, revision: str) -> Path | None:
     reference = _storage(name) / "refs" / revision
     folder = _storage(name) / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
     return folder if any(folder.rglob("*config.json")) else None
+
+
+def _may_lack_modules(folder: Path) -> bool:
+    """Another library has fetched it file by file, and nothing has asked whether it has a modules.json."""
+    is_listed = (folder.parent.parent / "trees" / f"{folder.name}.json").exists()  # by a download of the whole model
+    was_asked = any((place / "modules.json").exists() for place in (folder, _absent_files(folder)))
+    return _absent_files(folder).exists() and not (is_listed or was_asked)
+
+
+def _absent_files(folder: Path) -> Path:
+    """Where the cache notes each file that was asked for, and that this commit doesn't have."""
+    return folder.parent.parent / ".no_exist" / folder.name
 
 
 def _storage(name: str) -> Path:

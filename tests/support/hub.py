@@ -21,8 +21,13 @@ def running_hub(commits):
                 return
             asked = re.search(r"/(?:revision|resolve)/([^/?]+)/?([^?]*)", self.path)
             commit = asked and (list(hub.commits)[-1] if asked[1] == "main" else asked[1])
-            if commit not in hub.commits:
-                self.send_error(404)
+            if commit not in hub.commits or not (hub.commits[commit] / asked[2]).exists():
+                self.send_response(404)
+                self.send_header(
+                    "X-Error-Code", "RevisionNotFound" if asked and commit not in hub.commits else "EntryNotFound"
+                )
+                self.send_header("X-Repo-Commit", commit)
+                self.end_headers()
                 return
             folder, file = hub.commits[commit], asked[2]
             files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
