@@ -27,6 +27,7 @@ class SentenceTransformers:
         command = [python, script, model, backend, dtype, str(int(processes > 1))]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         environment = os.environ | ({"TOKENIZERS_PARALLELISM": "false"} if processes > 1 else {})
+        environment |= {"CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}  # Outside CI, OpenVINO reports its use.
         self.children = [subprocess.Popen(command, bufsize=1, env=environment, **pipes) for _ in range(processes)]
         self.sizes = sizes
 
