@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import http.client
+import select
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,8 @@ def over_http(url, texts, kept):
             connection = kept.pop()
         except IndexError:
             connection = http.client.HTTPConnection(url.removeprefix("http://"))
+        if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+            connection.close()  # The server has closed it while it was idle. `request` opens another.
         connection.request("POST", "/v1/embeddings", orjson.dumps({"input": part, "encoding_format": "base64"}))
         rows = orjson.loads(connection.getresponse().read())["data"]
         kept.append(connection)
