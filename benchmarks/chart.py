@@ -10,7 +10,7 @@ PANELS = {"BERT-base, short": 1, "BERT-base, long": 2, "Default model, short": 4
 
 def run(arguments):
     lines = [line for line in (DOCS / "performance.md").read_text("utf-8").splitlines() if line.startswith("|")]
-    *rows, limit = [[cell.strip(" *") for cell in line.split("|")[1:]] for line in lines[2:9]]
+    *rows, limit = [[cell.strip(" *") for cell in line.split("|")[1:]] for line in lines[2:8]]
     figure, panels = plt.subplots(1, len(PANELS), figsize=(11, 2.8), sharey=True, layout="constrained")
     for axes, (title, column) in zip(panels, PANELS.items()):
         *rates, most = (float(row[column].replace(",", "")) for row in [*rows, limit])
