@@ -19,16 +19,18 @@ from umekomi_server.embedder import Embedder
 from umekomi_server.families import RECORD, RECORD_FORMAT
 from umekomi_server.model.pooling import Partials, merge
 from umekomi_server.settings import TrainingSettings
+from umekomi_server.text import sentencepiece_files
 from umekomi_server.training.examples import read_split
 from umekomi_server.training.features import Features
 from umekomi_server.training.learner import Learner
 from umekomi_server.training.scores import Scores
 from umekomi_shared.errors import InputError
 
-_TOKENIZER_FILES = (
-    "vocab.txt vocab.json merges.txt tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json "
-    "spiece.model spm.model sentencepiece.bpe.model sentencepiece.model tokenizer.model"
-)
+_TOKENIZER_FILES = [
+    *"vocab.txt vocab.json merges.txt tokenizer.json tokenizer_config.json".split(),
+    *"special_tokens_map.json added_tokens.json".split(),
+    *sentencepiece_files.FILES,
+]
 
 
 def train(arguments: argparse.Namespace, model_settings: dict[str, Any], settings: TrainingSettings) -> None:
@@ -111,7 +113,7 @@ def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
     # safetensors makes its files private whatever the umask, and a server runs as another user.
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", file)
-    for name in _TOKENIZER_FILES.split():
+    for name in _TOKENIZER_FILES:
         if source.has(source.encoder_folder + name):
             (folder / name).write_bytes(source.read(source.encoder_folder + name))
     record = {"segmenter": tokenizer.segmenter, "normalization": tokenizer.normalization, "lower_case": card.lower_case}
