@@ -128,8 +128,7 @@ def _as_described(source: Source, described: dict[str, Any], file: str | None, l
 
     data = source.read(file) if file else b""
     proto = _ModelProto.FromString(data)
-    own = {piece.piece for piece in proto.pieces if piece.type != piece.CONTROL}
-    if not own or own - entries.keys() or {name for name, _ in vocabulary} - own - specials - _controls(proto):
+    if not _has_the_pieces(proto, {name for name, _ in vocabulary} - specials, entries):
         if not precompiled:
             return None
         named = token_names.special(source, "unk")
@@ -164,8 +163,11 @@ def _rebuilt(vocabulary: list[Any], unknown: str, is_bpe: bool) -> Any:
     return proto
 
 
-def _controls(proto: Any) -> set[str]:
-    return {piece.piece for piece in proto.pieces if piece.type == piece.CONTROL}
+def _has_the_pieces(proto: Any, needed: set[str], entries: dict[str, int]) -> bool:
+    """The file has every needed piece, and each of its own that a text can give has an id."""
+    is_control = {piece.piece: piece.type == piece.CONTROL for piece in proto.pieces}
+    without_id = is_control.keys() - entries.keys()
+    return not all(is_control.values()) and needed <= is_control.keys() and all(map(is_control.get, without_id))
 
 
 def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

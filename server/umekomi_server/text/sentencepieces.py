@@ -25,11 +25,11 @@ class SentencePiece:
         self, proto: Any, entries: dict[str, int], frames: Frames, steps: list[Any], specials: set[str]
     ) -> None:
         """`entries` has the model's id of each piece and added token, and `steps` the normalisers that come first."""
-        for piece in proto.pieces:
-            if piece.type in (piece.NORMAL, piece.USER_DEFINED) and piece.piece in specials:
+        pieces = [piece.piece for piece in proto.pieces]
+        for piece in (proto.pieces[at] for at, name in enumerate(pieces) if name in specials):
+            if piece.type in (piece.NORMAL, piece.USER_DEFINED):
                 piece.type = piece.CONTROL  # which no text is matched to
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
-        pieces = [piece.piece for piece in proto.pieces]
         self.frames, self.size = frames, 1 + max(entries.values())
         self.unknown = entries[pieces[self._processor.unk_id()]]
         self._ids = np.array([entries.get(piece, self.unknown) for piece in pieces], np.int32)
