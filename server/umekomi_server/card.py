@@ -111,12 +111,13 @@ def _transformer_card(source: Source, asked_length: int | None) -> Card:
     card = Card(depth, config.get("dim") or config["hidden_size"], length)
     if modules or family.mean_of_last_layer or depth == 1:
         card = replace(card, layers=(-1,), **(modules._asdict() if modules else {}))
-    card = _with_prompts(card, source, family)
+    own = source.json("config_sentence_transformers.json") if is_sentence_folder else {}
+    card = _with_prompts(card, own, family, source.has_head)
     if source.has_head:
         card = _with_head(card, config)
     if is_sentence_folder:
-        dimensions = source.json("config_sentence_transformers.json").get("truncate_dim")
-        card = replace(card, dimensions=dimensions, lower_case=bool(source.sentence_config.get("do_lower_case")))
+        lower_case = bool(source.sentence_config.get("do_lower_case"))
+        card = replace(card, dimensions=own.get("truncate_dim"), lower_case=lower_case)
     return replace(card, lower_case=source.json(RECORD).get("lower_case", card.lower_case))
 
 
@@ -142,15 +143,14 @@ def _refuse_other_models(source: Source) -> None:
     raise SetupError(f"{source.name} {cause}")
 
 
-def _with_prompts(card: Card, source: Source, family: Family) -> Card:
+def _with_prompts(card: Card, own: dict[str, Any], family: Family, has_head: bool) -> Card:
     """The folder's own, filled in from its family's."""
-    own = source.json("config_sentence_transformers.json") if source.has("modules.json") else {}
     stated = own.get("prompts") or {}
     if set(filter(None, stated.values())) - {prompt for _, prompt in family.prompts}:
         family = Family()  # It was trained further, with prompts of its own.
     prompts = dict.fromkeys(stated, "") | dict(family.prompts) | {name: text for name, text in stated.items() if text}
     # A classifier that was made from such a model has learnt whatever its own maker gave it.
-    default = own.get("default_prompt_name") or (None if source.has_head else family.default_prompt_name)
+    default = own.get("default_prompt_name") or (None if has_head else family.default_prompt_name)
     return replace(card, prompts=tuple(prompts.items()), default_prompt=prompts[default] if default else "")
 
 
