@@ -125,7 +125,7 @@ def test_no_precision_hides_a_value_that_is_not_finite(tmp_path, precision, stra
     with Embedder(tmp_path, precision=precision, device="cpu", pooling_strategy=strategy) as embedder:
         expected = reference.pooled(reference.outputs(model, embedder.tokenize("毒").ids), strategy=strategy)
         if precision == "int8" and not loading.has_bfloat16():  # Its table is float32, which holds the value.
-            assert reference.cosines([embedder.encode("毒")], [expected]) > 0.99
+            assert reference.cosines([embedder.encode("毒")], [expected]) > 0.995
         else:
             reference.assert_same([embedder.encode("毒")], [expected])
         with pytest.raises(ServerError, match=r"texts\[1\] has a vector that is not finite"):

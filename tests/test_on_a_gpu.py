@@ -32,6 +32,7 @@ def test_each_architecture_matches_float32_in_batches_of_every_size(tmp_path, ki
     strategies = [name for name in reference.STRATEGIES if name != "CLS_POOLED" or getattr(model, "pooler", None)]
     with Embedder(tmp_path) as embedder:
         assert embedder.status()["precision"] == f"float16 ({kernels})"
+        assert (type(embedder.engine.model.encoder).__name__ == "GraphedEncoder") == (kernels == "Triton")
         outputs = [reference.outputs(model, result.ids) for result in embedder.tokenize(texts)]
         for count in (1, 3, 13, 40, 128):
             chosen = np.random.default_rng(count).integers(len(texts), size=count)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
@@ -11,10 +12,13 @@ from sentence_transformers import SentenceTransformer
 from support import corpus, reference
 from support.corpus import LONG, SENTENCES
 from umekomi_server import Embedder, Server
+from umekomi_server.model.loading import has_bfloat16
 from umekomi_server.settings import DEFAULT_MODEL
 
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 TEXTS = [*SENTENCES, "".join(SENTENCES)]
+# On a CPU, auto is float32.
+PRECISIONS = ["auto", "float32"] if torch.cuda.is_available() else ["auto", *["bfloat16"] * has_bfloat16()]
 
 
 def outputs_of(name, texts):
@@ -22,10 +26,11 @@ def outputs_of(name, texts):
     return [reference.outputs(model, tokenizer(text, truncation=True)["input_ids"]) for text in texts]
 
 
-def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches():
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches(precision):
     outputs = outputs_of(MULTILINGUAL, TEXTS)
     choices = reference.CHOICES
-    with Server(MULTILINGUAL) as server, server.client() as client:
+    with Server(MULTILINGUAL, precision=precision) as server, server.client() as client:
         used = client.status()["precision"]
 
         def check(choice, among=slice(None)):
@@ -42,9 +47,10 @@ def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches():
             assert np.median(np.concatenate(list(pool.map(check, choices)))) >= 0.99995
 
 
-def test_the_default_model_gives_what_sentence_transformers_gives():
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_default_model_gives_what_sentence_transformers_gives(precision):
     texts = [*SENTENCES, LONG, "", "New  York\nｶﾞｲﾄﾞ😀"]
-    with Embedder() as embedder:
+    with Embedder(precision=precision) as embedder:
         got, status = embedder.encode(texts, overflow="truncate"), embedder.status()
         assert embedder.tokenize("猫</s>犬<s>").ids.count(2) == 1
     composed = [text.replace("ｶﾞｲﾄﾞ", "ガイド") for text in texts]  # Its tokenizer misreads half-width dakuten.
@@ -63,11 +69,12 @@ def test_the_default_model_scores_0_778_on_jsts():
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "answerdotai/ModernBERT-base"])
-def test_other_packed_architectures(name):
+@pytest.mark.parametrize("precision", [name for name in PRECISIONS if name != "bfloat16"])
+def test_other_packed_architectures(name, precision):
     texts = [*SENTENCES, "The quick brown fox jumps over the lazy dog.", LONG * 2]
     outputs = outputs_of(name, texts)
     assert outputs[-1].last_hidden_state.shape[1] > 256
-    with Embedder(name) as embedder:
+    with Embedder(name, precision=precision) as embedder:
         used = embedder.status()["precision"]
         assert "transformers" not in used
         for layers in ([-1], [-2], [0]):
