@@ -91,9 +91,8 @@ def available(arguments, model):
     if arguments.model in ("jumanpp", "modernbert"):  # No peer can run their tokenizers.
         return {}
     found = {"sentence-transformers, defaults": peer("torch", "float32", [32])}
-    fastest = (
-        "float16" if gpu() else "bfloat16" if arguments.precision == "bfloat16" else "float32"
-    )  # as accurate as ours
+    # The peers run in the fastest type that is as accurate as ours.
+    fastest = "float16" if gpu() else "bfloat16" if arguments.precision == "bfloat16" else "float32"
     if gpu():
         found["sentence-transformers, float16"] = peer("torch", "float16", [256, 1024])
         found["sentence-transformers, float16, 12 processes"] = peer("torch", "float16", [128, 512], processes=12)
@@ -115,7 +114,7 @@ def share_of(name):
 
 def at_best_size(peer, texts, share, kind):
     sample = texts[: len(texts) // max(2, share)]
-    # With their batch sizes for sentences, twelve processes fill an H100's memory on longer texts.
+    # Longer texts go in smaller batches, so that twelve processes have room on one GPU.
     sizes = [size // {"short": 1, "long": 4, "full": 8}[kind] for size in peer.sizes] if gpu() else peer.sizes
     peer.seconds(sample[: len(sample) // 4], sizes[0])
     size = min(sizes, key=lambda size: peer.seconds(sample, size)) if len(sizes) > 1 else sizes[0]
