@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from support.corpus import SENTENCES
 from umekomi import InputError
-from umekomi.cli.tables import Column, Layout, Table, text_column
+from umekomi.files.tables import Column, Layout, Table, text_column
 
 ROWS = [["007", "吾輩は猫である。"], ["NA", '彼は"はい"と言い,\n帰った;'], ["3", ""], ["1e3", "ﾊﾞｽが来た"]]
 CSV = 'id,text\n007,吾輩は猫である。\nNA,"彼は""はい""と言い,\n帰った;"\n3,\n1e3,ﾊﾞｽが来た\n'

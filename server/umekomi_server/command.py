@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from umekomi.cli.option_flags import add_option_flags, given_options
-from umekomi.cli.tables import Layout
+from umekomi.files.tables import Layout
 from umekomi_server.flags import add_flags, given_settings
 from umekomi_server.serving.access import Key
 from umekomi_server.serving.child import start_logging

@@ -19,11 +19,11 @@ import numpy as np
 from tqdm import tqdm
 
 from umekomi import BertClient, InputError, UmekomiError, methods
-from umekomi.cli.draft import Draft
-from umekomi.cli.formats import Batch, JsonLines
 from umekomi.cli.option_flags import given_options
-from umekomi.cli.sheets import Row
-from umekomi.cli.tables import Column, Layout, Table, text_column
+from umekomi.files.partial import PartialOutput
+from umekomi.files.readers import Row
+from umekomi.files.tables import Column, Layout, Table, text_column
+from umekomi.files.writers import Batch, JsonLines
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
 
@@ -56,7 +56,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         digest.update(repr((arguments.command, Options.checked(method, options), named, fingerprint)).encode())
         task = _task(client, arguments, options, table)
         if output:
-            with Draft(output, digest.hexdigest()) as draft:
+            with PartialOutput(output, digest.hexdigest()) as draft:
                 if draft.is_restarted:
                     _say("the input, options or model changed, so starting over")
                 elif draft.rows:

@@ -12,7 +12,7 @@ from pathlib import Path
 from umekomi import BertClient, UmekomiError
 from umekomi.cli import jobs, status
 from umekomi.cli.option_flags import add_option_flags
-from umekomi.cli.tables import Layout
+from umekomi.files.tables import Layout
 from umekomi_shared.options import OPTIONS_OF
 
 _FILE_COMMANDS = {

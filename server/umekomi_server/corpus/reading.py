@@ -13,7 +13,7 @@ import pyarrow.fs
 import ray
 from ray.data.datasource import FileBasedDatasource
 
-from umekomi.cli.sheets import json_record
+from umekomi.files.readers import json_record
 from umekomi_shared.errors import InputError
 
 TASK_CPUS = 0.25  # Reading and writing must find room beside the actors on the smallest node.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from umekomi.cli.tables import Column, Layout, Table, text_column
+from umekomi.files.tables import Column, Layout, Table, text_column
 from umekomi_server.settings import TrainingSettings
 from umekomi_shared.errors import InputError
 from umekomi_shared.texts import Text

@@ -12,8 +12,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from umekomi.cli import sheets
-from umekomi.cli.sheets import Row, Rows
+from umekomi.files import readers
+from umekomi.files.readers import Row, Rows
 from umekomi_shared.errors import InputError
 
 FORMATS = ("text", "csv", "tsv", "jsonl", "xlsx", "parquet")
@@ -115,33 +115,35 @@ class Table:
         """One, or one for each separator that the file may have."""
         path, layout = self.path, self._layout
         if self._format == "parquet":
-            return [functools.partial(sheets.parquet_rows, path)]
+            return [functools.partial(readers.parquet_rows, path)]
         if self._format == "xlsx":
-            return [functools.partial(sheets.xlsx_rows, path, layout.sheet)]
-        encoding = layout.encoding or sheets.encoding_of(path)
+            return [functools.partial(readers.xlsx_rows, path, layout.sheet)]
+        encoding = layout.encoding or readers.encoding_of(path)
         if self._format in ("text", "jsonl"):
-            return [functools.partial(sheets.text_rows if self._format == "text" else sheets.json_rows, path, encoding)]
+            return [
+                functools.partial(readers.text_rows if self._format == "text" else readers.json_rows, path, encoding)
+            ]
         delimiters = "\t,;" if self._format == "tsv" else ",;\t"
         return [
-            functools.partial(sheets.delimited_rows, path, encoding, one, not layout.no_quotes) for one in delimiters
+            functools.partial(readers.delimited_rows, path, encoding, one, not layout.no_quotes) for one in delimiters
         ]
 
     def _find_header(self) -> tuple[Callable[[], Rows], int, list[str]]:
         """The reader, the number of the header's row, and the columns' names."""
-        readers = self._readers()
-        heads = [_head(reader, is_certain=len(readers) == 1) for reader in readers]
+        openers = self._readers()
+        heads = [_head(reader, is_certain=len(openers) == 1) for reader in openers]
         if self._format == "text":
             lines = [cells[0] for _, cells in heads[0]]
             if not self._layout.format and len(lines) > 1 and all("\t" in line for line in lines[len(lines) // 3 :]):
                 raise InputError("it looks like a table with tabs; pass --column, or --format text for whole lines")
-            return readers[0], 0, ["text"]
+            return openers[0], 0, ["text"]
         if self._format in ("jsonl", "parquet"):
-            return readers[0], 0, heads[0][0][1] if heads[0] else ["text"]
+            return openers[0], 0, heads[0][0][1] if heads[0] else ["text"]
         if not any(heads):  # It is empty, or reading it will say what is wrong.
-            return readers[0], 0, [column.name or column.usual[0] for column in self._columns]
+            return openers[0], 0, [column.name or column.usual[0] for column in self._columns]
         if self._layout.no_header:
             reader, head = max(
-                zip(readers, heads), key=lambda pair: min((len(cells) for _, cells in pair[1]), default=0)
+                zip(openers, heads), key=lambda pair: min((len(cells) for _, cells in pair[1]), default=0)
             )
             return reader, 0, [str(at + 1) for at in range(len(head[0][1]))]
 
@@ -150,7 +152,7 @@ class Table:
             _, number, cells = candidate
             return any(_matches(column, cells) for column in self._columns), sum(map(bool, cells)) > 1, -number
 
-        return max(((reader, *row) for reader, head in zip(readers, heads) for row in head), key=likeliness)
+        return max(((reader, *row) for reader, head in zip(openers, heads) for row in head), key=likeliness)
 
     def _place(self, column: Column) -> int:
         found = _matches(column, self._names)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from umekomi.cli.sheets import heavy
+from umekomi.files.readers import heavy
 from umekomi_shared.errors import InputError
 
 # Columns by name, each a list or an array with an entry for each row.

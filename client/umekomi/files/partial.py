@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from umekomi.cli.formats import Batch, format_of
+from umekomi.files.writers import Batch, format_of
 from umekomi_shared.errors import InputError
 
 _SAVE_SECONDS = 1.0
 
 
-class Draft:
+class PartialOutput:
     """OUT.partial holds the rows, and OUT.partial.json how many of them are safely on disk, and for what job."""
 
     def __init__(self, output: Path, job: str) -> None:
@@ -43,7 +43,7 @@ class Draft:
     def rows(self) -> int:
         return self._state["rows"]
 
-    def __enter__(self) -> Draft:
+    def __enter__(self) -> PartialOutput:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
