@@ -60,11 +60,28 @@ def test_short_text_files_are_read_in_their_own_encoding(tmp_path_factory, lines
     assert read(path, "\n".join(lines).encode(encoding), ids=None) == [[line] for line in lines]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp932", "euc_jp", "utf-16"])
+@pytest.mark.parametrize(
+    ("lines", "encoding"),
+    [
+        (["猫", "犬", "鳥", "魚"], "utf-8"),
+        (["吾輩は猫である。", "名前はまだ無い。"], "iso2022_jp"),
+        (["東京", "大阪"], "cp932"),
+        (["東京", "大阪"], "euc_jp"),
+        (["ﾊﾞｽ", "ﾀｸｼｰ", "ﾈｺ"], "cp932"),
+        (["駅のホームに停まっている電車に人々が乗り降りしています。", "髙橋さんの①番"], "cp932"),
+    ],
+)
+def test_files_with_few_clues_to_their_encoding(tmp_path, lines, encoding):
+    content = "".join(f"{line}\n" for line in lines).encode(encoding)
+    assert read(tmp_path / "in.txt", content, ids=None) == [[line] for line in lines]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp932", "euc_jp", "iso2022_jp", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
 @pytest.mark.parametrize("shift", ["", "a", "ab"])
-def test_a_file_larger_than_the_sample_is_read_whole(tmp_path, encoding, shift):
-    lines = [shift + "猫", *SENTENCES * 900]
-    assert read(tmp_path / "in.txt", "\n".join(lines).encode(encoding), ids=None) == [[line] for line in lines]
+def test_a_file_larger_than_the_sample_is_read_whole(tmp_path, encoding, line_end, shift):
+    lines = [shift + "猫", *["吾輩は猫である。", "名前はまだ無い。"] * 9000]
+    assert read(tmp_path / "in.txt", line_end.join(lines).encode(encoding), ids=None) == [[line] for line in lines]
 
 
 def test_json_lines_parquet_and_xlsx_give_the_same_rows(tmp_path):
@@ -105,7 +122,7 @@ def test_flags_settle_what_is_not_clear(tmp_path):
         ("in.csv", "text\n猫\n犬,鳥\n", "row 3 has 2 cells where 1 are expected"),
         ("in.csv", 'text\n猫\n"犬\n鳥\n', "row 3 has a stray or unclosed quote"),
         ("in.txt", "id\ttext\n1\t猫\n", "looks like a table"),
-        ("in.txt", "猫\n".encode() * 70_000 + "犬".encode("cp932"), "is not utf_8; name its encoding"),
+        ("in.txt", "猫\n".encode() * 70_000 + "犬".encode("cp932"), "is not utf-8; name its encoding"),
         ("in.jsonl", '{"text": "猫"}\n{"text":\n', "line 2 is not a JSON object"),
         ("in.jsonl", '{"text": ["猫"]}', "row 1 has a list in the column text"),
         ("in.xlsx", "text\n猫\n", "can't be read as xlsx"),

@@ -14,14 +14,14 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from umekomi_shared.errors import InputError
 
 # The number that an editor or a spreadsheet shows for a row, and its cells.
 Row = tuple[int, list[Any]]
 Rows = Generator[Row, None, None]
-_ENCODINGS = ["utf_8", "cp932", "euc_jp", "utf_16", "utf_16_le", "utf_16_be"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "cp932", "euc-jp", "iso-2022-jp", "utf-16", "utf-16-le", "utf-16-be"]
 _SAMPLE_BYTES = 1 << 18
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
@@ -36,12 +36,13 @@ def heavy(module: str, purpose: str) -> Any:
 def encoding_of(path: Path) -> str:
     with path.open("rb") as stream:
         sample = stream.read(_SAMPLE_BYTES)
-    if len(sample) == _SAMPLE_BYTES and b"\0" not in sample:  # It must not end inside a character.
-        sample = sample.rpartition(b"\n")[0] or sample
-    best = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if best is None:
-        raise InputError("it is not text in UTF-8, CP932, EUC-JP or UTF-16; name its encoding with --encoding")
-    return best.encoding
+    # Text in kana alone has too few kinds of bytes for chardet to name an encoding, and is most often CP932.
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="cp932", compat_names=False)
+    if found["encoding"] is None:
+        raise InputError(
+            "it is not text in UTF-8, CP932, EUC-JP, ISO-2022-JP or UTF-16; name its encoding with --encoding"
+        )
+    return found["encoding"]
 
 
 def lines(path: Path, encoding: str) -> Generator[str, None, None]:
