@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.util
 import io
 import signal
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from umekomi.cli.option_flags import add_option_flags, given_options
-from umekomi.files.tables import Layout
+from umekomi.files.layout import Layout
 from umekomi_server.flags import add_flags, given_settings
 from umekomi_server.serving.access import Key
 from umekomi_server.serving.child import start_logging
@@ -56,7 +57,7 @@ def main() -> None:
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="CSV, TSV, JSON Lines, xlsx or Parquet")
+    parser.add_argument("file", type=Path, help="CSV, TSV, JSON, xlsx or Parquet, also as .gz")
     parser.add_argument("--output", type=Path, required=True, help="the folder to make")
     parser.add_argument("--validation", type=Path, help="a file to validate on, instead of a share of the first")
     for column in ("text", "label", "pair"):
@@ -68,18 +69,16 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_corpus(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", nargs="+", help="Parquet, JSON Lines or text: files or folders that every node can read"
-    )
+    parser.add_argument("files", nargs="+", help="files or folders, of one format, that every node can read")
     parser.add_argument("--output", required=True, help="the folder of Parquet files to make")
-    parser.add_argument("--format", choices=("parquet", "jsonl", "text"), help="by default from the files' names")
-    parser.add_argument("--column", default="text", help="the column of texts")
+    parser.add_argument("--column", help="the column of texts; by default `text`")
     parser.add_argument("--id-column", help="by default `id` if there is one, else the text itself is kept")
     parser.add_argument(
         "--address", help="of a Ray cluster, or auto; by default $RAY_ADDRESS, else a local Ray is started"
     )
     parser.add_argument("--tokenizers", type=int, help="actors; sized by the cluster's cores by default")
     add_flags(parser, ModelSettings, only=_MODEL_FLAGS)
+    Layout.add_flags(parser)
     add_option_flags(parser, OPTIONS_OF["encode"])
     parser.set_defaults(run=_corpus)
 
@@ -98,7 +97,8 @@ def _corpus(arguments: argparse.Namespace) -> None:
     options = given_options(arguments)
     # The pooling flags are options here. Their variables are settings, as for `serve`, and so give the same vectors.
     settings = {name: value for name, value in given_settings(arguments, ModelSettings).items() if name not in options}
-    own = {name: getattr(arguments, name) for name in ("format", "column", "id_column", "address", "tokenizers")}
+    own = {name: getattr(arguments, name) for name in ("column", "id_column", "address", "tokenizers")}
+    own |= dataclasses.asdict(Layout.of(arguments))
     fingerprint = embed_corpus(arguments.files, arguments.output, options=options, **own, **settings)
     print(f"wrote {arguments.output} (fingerprint {fingerprint})")
 

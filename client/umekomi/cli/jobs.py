@@ -20,9 +20,11 @@ from tqdm import tqdm
 
 from umekomi import BertClient, InputError, UmekomiError, methods
 from umekomi.cli.option_flags import given_options
+from umekomi.files.inputs import InputFile
+from umekomi.files.layout import Layout
 from umekomi.files.partial import PartialOutput
-from umekomi.files.readers import Row
-from umekomi.files.tables import Column, Layout, Table, text_column
+from umekomi.files.rows import Row
+from umekomi.files.tables import Column, Table, text_column
 from umekomi.files.writers import Batch, JsonLines
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
@@ -44,14 +46,16 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
     if method == "tokenize":  # Its spans count in the text as the file has it.
         columns = [column._replace(keeps_spaces=column.flag != "--id-column") for column in columns]
     with _on_disk(arguments.file) as path:
-        table = Table(path, columns, Layout.of(arguments), "standard input" if arguments.file == "-" else None)
+        file = InputFile.local(path, "standard input" if arguments.file == "-" else arguments.file)
+        table = Table(file, columns, Layout.of(arguments))
+        _say(table.describe())
         # Reading it all first finds a bad row before hours are spent, and identifies the job by what is read.
         digest, total, blank = hashlib.sha256(), 0, 0
         for rows in _groups(iter(table)):
             digest.update(json.dumps(rows).encode())
             total, blank = total + len(rows), blank + sum(not cells[0].strip() for _, cells in rows)
         if not total:
-            raise InputError(f"{table.name} has no texts")
+            raise InputError(f"{table.file.name} has no texts")
         fingerprint = _fingerprint(client)
         digest.update(repr((arguments.command, Options.checked(method, options), named, fingerprint)).encode())
         task = _task(client, arguments, options, table)
@@ -96,7 +100,7 @@ def _pump(
         except UmekomiError as error:
             if error.index is None:
                 raise
-            raise type(error)(f"{table.name}: row {waiting[error.index - answered][0]} {error.reason}") from None
+            raise type(error)(f"{table.file.name}: row {waiting[error.index - answered][0]} {error.reason}") from None
 
 
 def _task(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], table: Table) -> Task:

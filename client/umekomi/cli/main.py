@@ -12,7 +12,7 @@ from pathlib import Path
 from umekomi import BertClient, UmekomiError
 from umekomi.cli import jobs, status
 from umekomi.cli.option_flags import add_option_flags
-from umekomi.files.tables import Layout
+from umekomi.files.layout import Layout
 from umekomi_shared.options import OPTIONS_OF
 
 _FILE_COMMANDS = {
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for name, summary in _FILE_COMMANDS.items():
         own = command(name, summary)
-        own.add_argument("file", help="text, CSV, TSV, JSON Lines, xlsx or Parquet; - is standard input")
+        own.add_argument("file", help="text, CSV, TSV, JSON, xlsx or Parquet, also as .gz; - is standard input")
         own.add_argument(
             "-o", "--output", type=Path, help=".npy, .jsonl or .parquet; by default JSON Lines are printed"
         )

@@ -1,154 +1,114 @@
-"""Each kind of file as numbered rows of text cells."""
+"""Text, JSON and Parquet as rows. Where the format names the columns, row 0 holds the names."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import csv
-import importlib
 import itertools
 import json
 import re
-import warnings
-from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Generator, Iterator
 from typing import Any
 
-import chardet
-
+from umekomi.files.inputs import InputFile
+from umekomi.files.rows import Rows, as_cell, import_extra, reading_as
 from umekomi_shared.errors import InputError
 
-# The number that an editor or a spreadsheet shows for a row, and its cells.
-Row = tuple[int, list[Any]]
-Rows = Generator[Row, None, None]
-_ENCODINGS = ["utf-8", "utf-8-sig", "cp932", "euc-jp", "iso-2022-jp", "utf-16", "utf-16-le", "utf-16-be"]
-_SAMPLE_BYTES = 1 << 18
+# Numbers stay as they are written.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_SPACE = re.compile(r"\s*")
+_PART_CHARACTERS = 1 << 16  # A JSON array is often one line, which is read in parts of this size.
+_RECORDS_FOR_NAMES = 1000
 
 
-def heavy(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(f'{purpose} needs the files extra: in the umekomi folder, pip install ".[files]"') from None
+def text_rows(file: InputFile, encoding: str) -> Rows:
+    return ((number, [line.removesuffix("\n")]) for number, line in enumerate(file.lines(encoding), 1))
 
 
-def encoding_of(path: Path) -> str:
-    with path.open("rb") as stream:
-        sample = stream.read(_SAMPLE_BYTES)
-    # Text in kana alone has too few kinds of bytes for chardet to name an encoding, and is most often CP932.
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="cp932", compat_names=False)
-    if found["encoding"] is None:
-        raise InputError(
-            "it is not text in UTF-8, CP932, EUC-JP, ISO-2022-JP or UTF-16; name its encoding with --encoding"
-        )
-    return found["encoding"]
+def parquet_rows(file: InputFile) -> Rows:
+    parquet = import_extra("pyarrow.parquet", "Parquet")
+    with (
+        file.open() as stream,
+        reading_as("Parquet"),
+        parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as opened,
+    ):
+        yield 0, opened.schema_arrow.names
+        batches = ((column.to_pylist() for column in batch.columns) for batch in opened.iter_batches(1024))
+        yield from enumerate((list(map(as_cell, cells)) for columns in batches for cells in zip(*columns)), 1)
 
 
-def lines(path: Path, encoding: str) -> Generator[str, None, None]:
-    count = 0
-    try:
-        with path.open(encoding=codecs.lookup(encoding).name) as stream:
-            for count, line in enumerate(stream, 1):
-                yield line.removeprefix("\ufeff") if count == 1 else line
-    except LookupError:
-        raise InputError(f"there is no encoding named {encoding}") from None
-    except UnicodeError:
-        raise InputError(f"something after line {count} is not {encoding}; name its encoding with --encoding") from None
-
-
-def text_rows(path: Path, encoding: str) -> Rows:
-    return ((number, [line.removesuffix("\n")]) for number, line in enumerate(lines(path, encoding), 1))
-
-
-def delimited_rows(path: Path, encoding: str, delimiter: str, quotes: bool) -> Rows:
-    csv.field_size_limit(2**31 - 1)
-    number = 0
-    with contextlib.closing(lines(path, encoding)) as source:
-        reader = csv.reader(
-            source,
-            delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-            strict=True,
-            skipinitialspace=quotes,
-        )
-        try:
-            for number, cells in enumerate(reader, 1):
-                yield number, cells
-        except csv.Error as error:
-            raise InputError(
-                f"row {number + 1} has a stray or unclosed quote ({error}); "
-                "if quotes are mere text here, pass --no-quotes"
-            ) from None
-
-
-def json_record(line: str, number: int) -> dict[str, Any]:
-    """Numbers stay as they are written. A line that is only a string is the column `text`."""
-    try:
-        record = _JSON.decode(line) if line.strip() else {}
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, (dict, str)):
-        raise InputError(f"line {number} is not a JSON object or string; JSON Lines has one on each line")
-    return {"text": record} if isinstance(record, str) else {name: _text(value) for name, value in record.items()}
-
-
-def json_rows(path: Path, encoding: str) -> Rows:
-    """Row 0 is the header: the keys of the first records."""
-
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        return ((number, json_record(line, number)) for number, line in enumerate(lines(path, encoding), 1))
-
-    names = list(dict.fromkeys(name for _, record in itertools.islice(records(), 1000) for name in record))
+def json_rows(file: InputFile, encoding: str) -> Rows:
+    """JSON Lines, or one array. The columns are the keys of the first records."""
+    with contextlib.closing(_records(file, encoding)) as records:
+        first_records = itertools.islice(records, _RECORDS_FOR_NAMES)
+        names = list(dict.fromkeys(name for record in first_records for name in record))
     yield 0, names
-    for number, record in records():
+    for number, record in enumerate(_records(file, encoding), 1):
+        # The last cell keeps a record with only other keys from passing for an empty row.
         yield number, [record.get(name, "") for name in names] + [True] * any(record.values())
 
 
-def parquet_rows(path: Path) -> Rows:
-    parquet = heavy("pyarrow.parquet", "Parquet")
-    with _damaged("Parquet"), parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield 0, file.schema_arrow.names
-        batches = ((column.to_pylist() for column in batch.columns) for batch in file.iter_batches(1024))
-        yield from enumerate((list(map(_text, cells)) for columns in batches for cells in zip(*columns)), 1)
+def _records(file: InputFile, encoding: str) -> Generator[dict[str, Any], None, None]:
+    """One for each line, or for each item of an array. A bare string is the column `text`."""
+    with contextlib.closing(file.lines(encoding, _PART_CHARACTERS)) as parts:
+        is_array = next(filter(str.strip, parts), "").lstrip().startswith("[")
+    values = _array_items(file.lines(encoding, _PART_CHARACTERS)) if is_array else _line_values(file.lines(encoding))
+    for number, value in enumerate(values, 1):
+        if isinstance(value, dict):
+            yield {name: as_cell(inner) for name, inner in value.items()}
+        elif isinstance(value, str):
+            yield {"text": value}
+        elif value is None:
+            yield {}
+        else:
+            raise InputError(f"{'item' if is_array else 'line'} {number} is not a JSON object or string")
 
 
-def xlsx_rows(path: Path, sheet: str | None) -> Rows:
-    openpyxl = heavy("openpyxl", "xlsx")
-    with _damaged("xlsx"), path.open("rb") as stream:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about styles and extensions that it doesn't read
-            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-        for page in book.worksheets:
-            page.reset_dimensions()  # Some writers state too few rows.
-        filled = {page.title: page for page in book.worksheets if any(any(row) for row in page.values)}
-        if (sheet is None and len(filled) > 1) or (sheet is not None and sheet not in filled):
-            raise InputError(f"choose a sheet with --sheet: {', '.join(filled)}")
-        rows: Iterable[Any] = filled[sheet or next(iter(filled))].rows if filled else ()
-        yield from enumerate(([_shown(cell) for cell in row] for row in rows), 1)
+def _line_values(lines: Iterator[str]) -> Iterator[Any]:
+    for number, line in enumerate(lines, 1):
+        try:
+            yield _JSON.decode(line) if line.strip() else None
+        except (ValueError, RecursionError):
+            raise InputError(
+                f"line {number} is not a JSON object or string; the file must have one on each line, or be one array"
+            ) from None
 
 
-@contextlib.contextmanager
-def _damaged(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"it can't be read as {kind} ({error}); name what it is with --format") from None
+def _array_items(parts: Iterator[str]) -> Iterator[Any]:
+    """The items of the JSON array that the parts spell, with only a few of them in memory."""
+    text, at, count = next(filter(str.strip, parts)).lstrip(), 1, 0
+    while True:
+        try:
+            start = _after_space(text, at)
+            if not count and text[start] == "]":
+                at = start + 1
+                break
+            item, end = _JSON.raw_decode(text, start)
+            end = _after_space(text, end)
+            is_last = ",]".index(text[end])
+        except (ValueError, IndexError, RecursionError):
+            # The item may only be incomplete. Doubling the text keeps the tries few, however long the item is.
+            more = _at_least(parts, max(len(text) - at, _PART_CHARACTERS))
+            if not more:
+                raise InputError(f"item {count + 1} of the array is not valid JSON, or the file is cut short") from None
+            text, at = text[at:] + more, 0
+            continue
+        yield item
+        at, count = end + 1, count + 1
+        if is_last:
+            break
+    if text[at:].strip() or any(map(str.strip, parts)):
+        raise InputError("something follows the JSON array; the file must be one array, or have an object on each line")
 
 
-def _shown(cell: Any) -> Any:
-    value = cell.value
-    if isinstance(value, str):
-        return re.sub("(_x000D_|\r)\n?", "\n", value)
-    if isinstance(value, int) and re.fullmatch("0+", cell.number_format):
-        return str(value).zfill(len(cell.number_format))
-    return _text(value)
+def _after_space(text: str, at: int) -> int:
+    space = _SPACE.match(text, at)
+    assert space
+    return space.end()
 
 
-def _text(value: Any) -> Any:
-    """Nested values are left as they are, and refused if their column is chosen."""
-    if value is None or value != value:
-        return ""
-    return value if isinstance(value, (str, list, dict, bytes)) else str(value)
+def _at_least(parts: Iterator[str], characters: int) -> str:
+    taken = []
+    while characters > 0 and (part := next(parts, "")):
+        taken.append(part)
+        characters -= len(part)
+    return "".join(taken)

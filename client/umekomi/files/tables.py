@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import functools
 import itertools
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from umekomi.files import readers
-from umekomi.files.readers import Row, Rows
+from umekomi.files.delimited import RowChecker, delimited_rows
+from umekomi.files.header import Header, find_header
+from umekomi.files.inputs import InputFile
+from umekomi.files.layout import FORMATS, Layout
+from umekomi.files.rows import Row, Rows, is_filled
+from umekomi.files.xlsx import xlsx_rows
 from umekomi_shared.errors import InputError
 
-FORMATS = ("text", "csv", "tsv", "jsonl", "xlsx", "parquet")
-_SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl", ".xlsm": "xlsx", ".tab": "tsv", ".pq": "parquet"}
-_UNREAD = (".xls", ".ods", ".numbers", ".gz", ".bz2", ".xz", ".zip", ".pdf", ".doc", ".docx", ".npy")
+_UNREAD = (".xls", ".ods", ".numbers", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".pdf", ".doc", ".docx", ".npy")
+_DELIMITERS = {"csv": ",;\t", "tsv": "\t,;"}  # the likeliest first
+_DELIMITER_NAMES = {",": "commas", ";": "semicolons", "\t": "tabs"}
+_ENCODING_NAMES = {"utf-8-sig": "UTF-8", "euc_jis_2004": "EUC-JP", "iso2022_jp_2": "ISO-2022-JP"}
 _HEAD_ROWS = 30
 
 
@@ -33,157 +35,181 @@ def text_column(flag: str, name: str | None) -> Column:
     return Column(flag, name, ("text", "sentence", "review", "テキスト", "本文", "文", "文章", "レビュー"))
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What the user said of a file."""
-
-    format: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-    no_header: bool = False
-    no_quotes: bool = False
-
-    @staticmethod
-    def add_flags(parser: argparse.ArgumentParser) -> None:
-        group = parser.add_argument_group("reading the file")
-        group.add_argument("--format", choices=FORMATS, help="by default from the file's name, else text")
-        group.add_argument("--encoding", help="by default UTF-8, CP932, EUC-JP or UTF-16, whichever it is")
-        group.add_argument("--sheet", help="of an xlsx file that has several")
-        group.add_argument(
-            "--no-header", action="store_true", help="the first row is data; columns go by number from 1"
-        )
-        group.add_argument("--no-quotes", action="store_true", help="quotation marks in CSV or TSV are mere text")
-
-    @classmethod
-    def of(cls, arguments: argparse.Namespace) -> Layout:
-        return cls(*(getattr(arguments, field.name) for field in fields(cls)))
-
-
 class Table:
-    """Iterating gives each row's number and its chosen cells. It may be done again, in constant memory."""
+    """Iterating gives each row's number and its chosen cells, in constant memory. The first column holds the texts."""
 
-    def __init__(self, path: Path, columns: Sequence[Column], layout: Layout, name: str | None = None) -> None:
-        self.path, self.name, self._columns, self._layout = path, name or str(path), columns, layout
+    def __init__(self, file: InputFile, columns: Sequence[Column], layout: Layout) -> None:
+        self.file, self._columns, self._layout = file, columns, layout
         self.empty_rows = self.title_rows = 0
-        with self._named():
-            self._format = self._find_format()
-            self._open, self._header, self._names = self._find_header()
+        self._version: object = None
+        with self._naming_the_file():
+            self._version = file.version()
+            self.format = self._find_format()
+            is_binary = self.format in ("xlsx", "parquet")
+            self._encoding = "" if is_binary else layout.encoding or file.detect_encoding()
+            self._delimiter = max(_DELIMITERS.get(self.format, [""]), key=self._fit_of_delimiter)
+            self._head = self._read_head(self._delimiter)
+            self._header = self._find_header(self._head)
+            self.names = [name if isinstance(name, str) else "" for name in self._header.cells]
             self._places = [self._place(column) for column in columns]
+
+    @property
+    def chosen_names(self) -> list[str]:
+        """As the file spells them."""
+        return [self.names[at] for at in self._places]
+
+    @property
+    def has_rows(self) -> bool:
+        return any(number > self._header.number for number, _ in self._head)
 
     def __iter__(self) -> Iterator[Row]:
         self.empty_rows = self.title_rows = 0
-        width, is_delimited = len(self._names), self._format in ("csv", "tsv")
-        with self._named(), contextlib.closing(self._open()) as rows:
-            for number, cells in rows:
-                if number <= self._header:
-                    self.title_rows += number < self._header and _is_filled(cells)
-                elif not _is_filled(cells):
+        header, chosen = self._header.number, list(zip(self._places, self._columns))
+        checker = RowChecker(self.names, self._delimiter, self._layout.quotes is not None) if self._delimiter else None
+        with self._naming_the_file(), contextlib.closing(self._rows(self._delimiter)) as rows:
+            for row in rows:
+                number, cells = row
+                if number <= header:
+                    self.title_rows += 0 < number < header and is_filled(cells)
+                elif not is_filled(cells):
                     self.empty_rows += 1
-                elif is_delimited and _is_filled(cells[width:]):
-                    raise InputError(
-                        f"row {number} has {len(cells)} cells where {width} are expected, so a text may be cut; "
-                        "quote texts that hold the separator, or read whole lines with --format text"
-                    )
                 else:
-                    yield number, [self._cell(number, cells, *chosen) for chosen in zip(self._places, self._columns)]
+                    if checker:
+                        checker.check(row)
+                    yield number, [self._cell(number, cells, at, column) for at, column in chosen]
+            if checker:
+                checker.finish()
+
+    def describe(self) -> str:
+        """How the file is being read, so that the user can see a wrong guess before the work begins."""
+        kind = {"json": "JSON", "parquet": "Parquet", "text": "a text on each line"}.get(self.format, self.format)
+        facts = [
+            _ENCODING_NAMES.get(self._encoding, self._encoding.upper()),
+            _DELIMITER_NAMES.get(self._delimiter, kind),
+        ]
+        if self._header.number:
+            facts.append(f"header in row {self._header.number}")
+        if self.format != "text":
+            facts += [f"{column.flag} {name!r}" for name, column in zip(self.chosen_names, self._columns)]
+        at = self._places[0]
+        texts = (cells[at] for number, cells in self._head if number > self._header.number and at < len(cells))
+        first = next((text.strip() for text in texts if isinstance(text, str) and text.strip()), "")
+        shown = first if len(first) <= 60 else first[:60] + "…"
+        return f"{self.file.name}: {', '.join(filter(None, facts))}" + f"; the first text is {shown!r}" * bool(first)
 
     @contextlib.contextmanager
-    def _named(self) -> Iterator[None]:
+    def _naming_the_file(self) -> Iterator[None]:
+        """A file that was saved meanwhile may have given a mixture of two versions, whether or not that raised."""
         try:
-            yield
+            try:
+                yield
+            except InputError:
+                self._check_unchanged()
+                raise
+            self._check_unchanged()
         except InputError as error:
-            raise InputError(f"{self.name}: {error}") from None
+            raise InputError(f"{self.file.name}: {error}") from None
         except OSError as error:
-            raise InputError(f"{self.name}: {error.strerror}") from None
+            raise InputError(f"{self.file.name}: {error.strerror or error}") from None
+
+    def _check_unchanged(self) -> None:
+        if self.file.version() != self._version:
+            raise InputError("it changed while it was being read; run the command again once it is saved")
 
     def _cell(self, number: int, cells: list[Any], at: int, column: Column) -> str:
         cell = cells[at] if at < len(cells) else ""
         if not isinstance(cell, str):
-            raise InputError(f"row {number} has a {type(cell).__name__} in the column {self._names[at]}, not text")
+            raise InputError(f"row {number} has {cell.what} in the column {self.names[at]}, {cell.advice}")
         return cell if column.keeps_spaces else cell.strip()
 
     def _find_format(self) -> str:
-        suffix = self.path.suffix.lower()
-        if not self._layout.format and suffix in _UNREAD:
-            raise InputError(f"{suffix} files are not read; save or unpack it as one of {', '.join(FORMATS)}")
-        named = self._layout.format or _SUFFIXES.get(suffix, suffix[1:])
+        found = self._layout.format_of(self.file)
+        if found is None and self.file.suffix in _UNREAD:
+            raise InputError(f"{self.file.suffix} files are not read; save or unpack it as one of {', '.join(FORMATS)}")
+        if self._layout.format or found not in (None, "text"):
+            return found or "text"
         # Excel saves a table as "Unicode text" with the suffix .txt.
-        wants_table = len(self._columns) > 1 or self._columns[0].name
-        return named if named in FORMATS else "tsv" if wants_table else "text"
+        wants_table = len(self._columns) > 1 or self._columns[0].name or self._layout.header_row
+        return "tsv" if wants_table else "text"
 
-    def _readers(self) -> list[Callable[[], Rows]]:
-        """One, or one for each separator that the file may have."""
-        path, layout = self.path, self._layout
-        if self._format == "parquet":
-            return [functools.partial(readers.parquet_rows, path)]
-        if self._format == "xlsx":
-            return [functools.partial(readers.xlsx_rows, path, layout.sheet)]
-        encoding = layout.encoding or readers.encoding_of(path)
-        if self._format in ("text", "jsonl"):
-            return [
-                functools.partial(readers.text_rows if self._format == "text" else readers.json_rows, path, encoding)
-            ]
-        delimiters = "\t,;" if self._format == "tsv" else ",;\t"
-        return [
-            functools.partial(readers.delimited_rows, path, encoding, one, not layout.no_quotes) for one in delimiters
-        ]
+    def _rows(self, delimiter: str) -> Rows:
+        if delimiter:
+            return delimited_rows(self.file, self._encoding, delimiter, self._layout.quotes is not False)
+        if self.format == "xlsx":
+            return xlsx_rows(self.file, self._layout.sheet)
+        if self.format == "parquet":
+            return readers.parquet_rows(self.file)
+        return (readers.text_rows if self.format == "text" else readers.json_rows)(self.file, self._encoding)
 
-    def _find_header(self) -> tuple[Callable[[], Rows], int, list[str]]:
-        """The reader, the number of the header's row, and the columns' names."""
-        openers = self._readers()
-        heads = [_head(reader, is_certain=len(openers) == 1) for reader in openers]
-        if self._format == "text":
-            lines = [cells[0] for _, cells in heads[0]]
+    def _read_head(self, delimiter: str, *ignored: type[Exception]) -> list[Row]:
+        """The first rows that hold something, from any row that the user named as the header."""
+        head: list[Row] = []
+        start = (self._layout.header_row or 0) if delimiter or self.format == "xlsx" else 0
+        with contextlib.closing(self._rows(delimiter)) as rows, contextlib.suppress(*ignored):
+            head.extend(itertools.islice((row for row in rows if row[0] >= start and is_filled(row[1])), _HEAD_ROWS))
+        if self.format == "xlsx":  # Its rows end at their last cell, which says nothing of the table's width.
+            width = max((len(cells) for _, cells in head), default=0)
+            return [(number, cells + [""] * (width - len(cells))) for number, cells in head]
+        return head
+
+    def _fit_of_delimiter(self, delimiter: str) -> tuple[bool, int, int]:
+        """Best is one that gives several columns, then that splits the most rows, then that has the highest header."""
+        # Under the wrong delimiter, a quote may seem stray.
+        head = self._read_head(delimiter, InputError) if delimiter else []
+        header = self._header_of_table(head) if head else Header(0, [])
+        lengths = [len(cells) for number, cells in head if number >= header.number]
+        # A single column whose texts hold this mark must not pass for a title over a table.
+        is_even = 1 < lengths.count(len(header.cells)) > 0.8 * len(lengths)
+        if len(header.cells) > 1 and (
+            is_even or header.number == head[0][0] or delimiter == _DELIMITERS[self.format][0]
+        ):
+            return True, sum(1 if length > 1 else -1 for length in lengths), -header.number
+        return False, 0, 0
+
+    def _find_header(self, head: list[Row]) -> Header:
+        if self.format == "text":
+            lines = [cells[0] for _, cells in head]
             if not self._layout.format and len(lines) > 1 and all("\t" in line for line in lines[len(lines) // 3 :]):
                 raise InputError("it looks like a table with tabs; pass --column, or --format text for whole lines")
-            return openers[0], 0, ["text"]
-        if self._format in ("jsonl", "parquet"):
-            return openers[0], 0, heads[0][0][1] if heads[0] else ["text"]
-        if not any(heads):  # It is empty, or reading it will say what is wrong.
-            return openers[0], 0, [column.name or column.usual[0] for column in self._columns]
+            return Header(0, ["text"])
+        if self.format in ("json", "parquet") and head:
+            return Header(*head[0])
+        if (asked := self._layout.header_row) and (not head or head[0][0] != asked):
+            raise InputError(f"row {asked} is empty, so it can't be the header")
+        if not head:
+            return Header(0, [column.name or column.usual[0] for column in self._columns])
+        return self._header_of_table(head)
+
+    def _header_of_table(self, head: list[Row]) -> Header:
         if self._layout.no_header:
-            reader, head = max(
-                zip(openers, heads), key=lambda pair: min((len(cells) for _, cells in pair[1]), default=0)
-            )
-            return reader, 0, [str(at + 1) for at in range(len(head[0][1]))]
-
-        def likeliness(candidate: tuple[Any, int, list[str]]) -> tuple[bool, bool, int]:
-            # A title or a note above the header is one cell, or has none of the names.
-            _, number, cells = candidate
-            return any(_matches(column, cells) for column in self._columns), sum(map(bool, cells)) > 1, -number
-
-        return max(((reader, *row) for reader, head in zip(openers, heads) for row in head), key=likeliness)
+            lengths = sorted(len(cells) for _, cells in head)
+            return Header(0, [str(at + 1) for at in range(max(lengths, key=lengths.count))])
+        return Header(*head[0]) if self._layout.header_row else find_header(head)
 
     def _place(self, column: Column) -> int:
-        found = _matches(column, self._names)
-        is_only = len(self._names) == len(self._columns) == 1 and not self._header and column.name is None
-        if len(found) == 1 or is_only:
-            return found[0] if found else 0
-        listed = ", ".join(repr(name[:40]) for name in self._names[:50])
+        number, found = self._header.number, _matches(column, self.names)
+        if len(found) == 1:
+            rival = next((at for at, cells in self._header.rivals if _matches(column, cells)), None)
+            if rival and column is self._columns[0]:
+                raise InputError(
+                    f"rows {min(rival, number)} and {max(rival, number)} could each be the header; pass --header-row"
+                )
+            return found[0]
+        if len(self.names) == len(self._columns) == 1 and not number and column.name is None:
+            return 0
+        listed = ", ".join(repr(name[:40]) for name in self.names[:50])
         problem = (
             f"it has {len(found) or 'no'} columns named {column.name!r}" if column.name else "the column is not clear"
         )
-        hint = "; if that row is data, pass --no-header" if self._header else ""
+        hint = f"; if row {number} is not the header, pass --header-row or --no-header" if number else ""
         raise InputError(f"{problem}; with {column.flag}, choose one of {listed}{hint}")
 
 
-def _head(reader: Callable[[], Rows], is_certain: bool) -> list[Row]:
-    """The first rows that hold something. Under the wrong separator, reading may fail early."""
-    head: list[Row] = []
-    with contextlib.closing(reader()) as rows, contextlib.suppress(*() if is_certain else (InputError,)):
-        head.extend(itertools.islice((row for row in rows if _is_filled(row[1])), _HEAD_ROWS))
-    return head
-
-
-def _matches(column: Column, names: list[str]) -> list[int]:
+def _matches(column: Column, names: list[Any]) -> list[int]:
     wanted = {_folded(column.name)} if column.name else set(column.usual)
     exact = [at for at, name in enumerate(names) if name == column.name]
-    return exact or [at for at, name in enumerate(names) if _folded(name) in wanted]
+    return exact or [at for at, name in enumerate(names) if isinstance(name, str) and _folded(name) in wanted]
 
 
 def _folded(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
-def _is_filled(cells: list[Any]) -> bool:
-    return any(not isinstance(cell, str) or cell.strip() for cell in cells)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from umekomi.files.readers import heavy
+from umekomi.files.rows import import_extra
 from umekomi_shared.errors import InputError
 
 # Columns by name, each a list or an array with an entry for each row.
@@ -61,7 +61,7 @@ class Parquet:
     start = b""
 
     def __init__(self) -> None:
-        self._arrow, self._parquet = heavy("pyarrow", "Parquet"), heavy("pyarrow.parquet", "Parquet")
+        self._arrow, self._parquet = import_extra("pyarrow", "Parquet"), import_extra("pyarrow.parquet", "Parquet")
 
     def encode(self, batch: Batch) -> bytes:
         table = self._arrow.table({name: self._column(column) for name, column in batch.items()})

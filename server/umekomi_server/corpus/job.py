@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow.fs
 import ray
 
+from umekomi.files.layout import Layout
 from umekomi_server import identity
 from umekomi_server.corpus import reading
 from umekomi_server.corpus.local import connected
@@ -29,8 +31,7 @@ def embed_corpus(
     output: Location,
     *,
     model: Location = DEFAULT_MODEL,
-    format: str | None = None,
-    column: str = "text",
+    column: str | None = None,
     id_column: str | None = None,
     options: dict[str, Any] | None = None,
     address: str | None = None,
@@ -39,8 +40,12 @@ def embed_corpus(
 ) -> str:
     """Write each text's id and vector as Parquet into the folder `output`, then _SUCCESS, and return the fingerprint.
 
-    `options` are those of `encode`, and `settings` those of `Embedder`.
+    `options` are those of `encode`. `settings` are those of `Embedder`, and the flags for reading a file, such as
+    `format` and `encoding`.
     """
+    layout = Layout(
+        **{field.name: settings.pop(field.name) for field in dataclasses.fields(Layout) if field.name in settings}
+    )
     paths = list(map(_absolute, [files] if isinstance(files, (str, os.PathLike)) else files))
     target, packed = _absolute(output), Options.checked("encode", options or {}).packed
     chosen = ModelSettings(_absolute(model) if os.path.exists(model) else str(model), **settings)
@@ -48,18 +53,19 @@ def embed_corpus(
         raise SetupError("Ray hands out the GPUs, so the device must be auto or cpu")
     if reading.files_under(target):
         raise InputError(f"{output} is not empty; remove it, or choose another output")
+    corpus = reading.Corpus(paths, layout, column, id_column)
+    print(corpus.description, file=sys.stderr)
     with connected(address):
         resources = ray.cluster_resources()
         gpus = int(resources.get("GPU", 0)) if chosen.device == "auto" else 0
         models = gpus or sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
         tokenizers = tokenizers or (max(1, min(int(resources["CPU"]) - 2 * gpus, 40 * gpus)) if gpus else models)
-        dataset, kept = reading.read(paths, format, column, id_column)
         # A block is the unit of sharing and of retrying, and its vectors are fifty times the size of its text.
-        dataset = dataset.repartition(target_num_rows_per_block=32_768 if gpus else 1024)
+        dataset = corpus.dataset().repartition(target_num_rows_per_block=32_768 if gpus else 1024)
         on_cpu = {"num_cpus": 0.5, "runtime_env": {"env_vars": FOR_OTHERS}}
         on_device = {"num_cpus": TASK_CPUS, "num_gpus": int(gpus > 0), "runtime_env": {"env_vars": FOR_MODEL}}
         try:
-            plan = Plan(chosen, packed, column, kept)
+            plan = Plan(chosen, packed, corpus.column, corpus.kept)
             plan = dataclasses.replace(plan, from_tokenizer=_first(Tokenize, plan, on_cpu))
             plan = dataclasses.replace(plan, from_model=_first(Embed, plan, on_device))
             for stage, count, needs in ((Tokenize, tokenizers, on_cpu), (Embed, models, on_device)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -11,76 +11,120 @@ from typing import Any
 import pyarrow
 import pyarrow.fs
 import ray
-from ray.data.datasource import FileBasedDatasource
+from ray.data.block import BlockMetadata
 
-from umekomi.files.readers import json_record
+from umekomi.files.inputs import InputFile
+from umekomi.files.layout import FORMATS, Layout
+from umekomi.files.tables import Column, Table
 from umekomi_shared.errors import InputError
 
 TASK_CPUS = 0.25  # Reading and writing must find room beside the actors on the smallest node.
-_FORMATS = {".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "text"}
+_BLOCK_ROWS = 8192
 
 
-def files_under(path: str) -> list[str]:
+def files_under(path: str) -> list[Any]:
+    """pyarrow's FileInfo for the file at a path or URI, or for each file in the folder there."""
     filesystem, inner = pyarrow.fs.FileSystem.from_uri(path)
-    if filesystem.get_file_info(inner).type == pyarrow.fs.FileType.File:
-        return [inner]
+    if (own := filesystem.get_file_info(inner)).is_file:
+        return [own]
     found = filesystem.get_file_info(pyarrow.fs.FileSelector(inner, allow_not_found=True, recursive=True))
-    return sorted(info.path for info in found if info.is_file)
+    return sorted((info for info in found if info.is_file), key=lambda info: info.path)
 
 
-def read(paths: list[str], format: str | None, column: str, id_column: str | None) -> tuple[Any, list[str]]:
-    """The dataset, and the columns to keep beside the vectors."""
+class Corpus:
+    """`column` names the dataset's column of texts, and `kept` those that go to the output beside the vectors."""
+
+    def __init__(self, paths: list[str], layout: Layout, column: str | None, id_column: str | None) -> None:
+        self._paths, self._layout = paths, layout
+        self._versions = _versions(paths)
+        self._files = [_input_file(path, name) for path, name in self._versions]
+        formats = {layout.format_of(file) for file in self._files}
+        if len(formats) > 1 or None in formats:
+            raise InputError(f"the files' names don't tell one format; with --format, name one of {', '.join(FORMATS)}")
+        self._columns = [Column("--column", column, ("text",), keeps_spaces=True)]
+        if id_column:
+            self._columns.append(Column("--id-column", id_column, keeps_spaces=True))
+        first = self._first_table()
+        if not id_column and "id" in first.names:
+            self._columns.append(Column("--id-column", "id", keeps_spaces=True))
+            first = self._first_table()
+        self._format, self.description = first.format, first.describe()
+        self.column = first.chosen_names[0]
+        self.kept = ["file", "line"] if self._format == "text" else first.chosen_names[-1:]
+
+    def dataset(self) -> Any:
+        wanted = list(dict.fromkeys([self.column, *self.kept]))
+        if self._format == "parquet" and not any(file.is_gzip for file in self._files):
+            # Ray's reader shares one file among tasks, and keeps the type of the ids.
+            return ray.data.read_parquet(self._paths, num_cpus=TASK_CPUS).select_columns(wanted, num_cpus=TASK_CPUS)
+        return ray.data.read_datasource(_Tables(self._files, self._columns, self._layout, wanted), num_cpus=TASK_CPUS)
+
+    def _first_table(self) -> Table:
+        """The first file that holds anything shows the columns of all."""
+        for file in self._files:
+            if (table := Table(file, self._columns, self._layout)).has_rows:
+                break
+        return table
+
+
+def _versions(paths: list[str]) -> dict[tuple[str, str], tuple[int, int]]:
+    """Each file of the corpus, as the path that was given and its own, with its size and the time it was saved."""
+    found: dict[tuple[str, str], tuple[int, int]] = {}
     for path in paths:
-        if not files_under(path):
+        inner = pyarrow.fs.FileSystem.from_uri(path)[1]
+        # Names such as _SUCCESS, .DS_Store and .ipynb_checkpoints/ are by convention no part of the data.
+        files = [
+            info
+            for info in files_under(path)
+            if not any(part.startswith(("_", ".")) for part in PurePath(info.path).relative_to(inner).parts)
+        ]
+        if not files:
             raise InputError(f"there is no file at {path}")
-    names = (PurePath(file) for path in paths for file in files_under(path))
-    formats = {_FORMATS.get(name.suffix.lower()) for name in names if not name.name.startswith(("_", "."))}
-    format = format or (formats.pop() if len(formats) == 1 else None)
-    if format is None or format not in _FORMATS.values():
-        raise InputError("the files' names don't tell one format; say parquet, jsonl or text with --format")
-    if format == "parquet":
-        dataset = ray.data.read_parquet(paths, num_cpus=TASK_CPUS)
-        columns = dataset.columns()
-    else:
-        columns = _first_keys(paths[0]) if format == "jsonl" else ["file", "line", column]
-    for name in filter(None, (column, id_column)):
-        if name not in columns:
-            raise InputError(f"the corpus has no column {name!r}; choose one of {', '.join(map(repr, columns))}")
-    kept = ["file", "line"] if format == "text" else [id_column or ("id" if "id" in columns else column)]
-    wanted = list(dict.fromkeys([*kept, column]))
-    if format == "parquet":
-        return dataset.select_columns(wanted, num_cpus=TASK_CPUS), kept
-    return ray.data.read_datasource(_Lines(paths, format, wanted), num_cpus=TASK_CPUS), kept
+        found |= {(path, info.path): (info.size, info.mtime_ns) for info in files}
+    return found
 
 
-def _lines(stream: Any, path: str) -> Iterator[tuple[int, str]]:
-    try:
-        for number, line in enumerate(io.TextIOWrapper(stream, "utf-8-sig"), 1):
-            if line.strip():
-                yield number, line.removesuffix("\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8") from None
+def _input_file(given: str, name: str) -> InputFile:
+    def open_stored() -> Any:
+        filesystem = _filesystem(given)
+        unpacked_by_arrow = name.endswith((".bz2", ".lz4", ".zst"))
+        return filesystem.open_input_stream(name) if unpacked_by_arrow else filesystem.open_input_file(name)
+
+    def version() -> tuple[int, int]:
+        info = _filesystem(given).get_file_info(name)
+        return info.size, info.mtime_ns
+
+    return InputFile(name, open_stored, version)
 
 
-def _first_keys(path: str) -> list[str]:
-    file = next(file for file in files_under(path) if not PurePath(file).name.startswith(("_", ".")))
-    with pyarrow.fs.FileSystem.from_uri(path)[0].open_input_stream(file) as stream:
-        head = itertools.islice(_lines(stream, file), 1000)
-        return list(dict.fromkeys(key for number, line in head for key in json_record(line, number)))
+@functools.cache
+def _filesystem(path: str) -> Any:
+    return pyarrow.fs.FileSystem.from_uri(path)[0]
 
 
-class _Lines(FileBasedDatasource):
+class _Tables(ray.data.Datasource):
     """Ray's own readers load a file whole, cut lines at U+2028, and turn ids that look like dates into dates."""
 
-    def __init__(self, paths: list[str], format: str, columns: list[str]) -> None:
-        super().__init__(paths)
-        self._format, self._columns = format, columns
+    def __init__(self, files: list[InputFile], columns: list[Column], layout: Layout, names: list[str]) -> None:
+        super().__init__()
+        self._files = files
+        self._read = functools.partial(_blocks, columns=columns, layout=layout, names=names)
 
-    def _read_stream(self, stream: Any, path: str) -> Iterator[Any]:
-        lines = _lines(stream, path)
-        while some := list(itertools.islice(lines, 8192)):
-            if self._format == "text":
-                yield pyarrow.table([[path] * len(some), *map(list, zip(*some))], self._columns)
-            else:
-                records = [json_record(line, number) for number, line in some]
-                yield pyarrow.table({name: [record.get(name, "") for record in records] for name in self._columns})
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
+        count = min(parallelism, len(self._files))
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
+        return [
+            ray.data.ReadTask(functools.partial(self._read, self._files[at::count]), unknown) for at in range(count)
+        ]
+
+
+def _blocks(files: list[InputFile], columns: list[Column], layout: Layout, names: list[str]) -> Iterator[Any]:
+    for file in files:
+        table = Table(file, columns, layout)
+        is_text = table.format == "text"
+        rows = ([*cells, file.name, number] if is_text else cells for number, cells in table)
+        while block := list(itertools.islice(rows, _BLOCK_ROWS)):
+            yield pyarrow.table(dict(zip(names, map(list, zip(*block)))))

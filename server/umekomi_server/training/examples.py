@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from umekomi.files.tables import Column, Layout, Table, text_column
+from umekomi.files.inputs import InputFile
+from umekomi.files.layout import Layout
+from umekomi.files.tables import Column, Table, text_column
 from umekomi_server.settings import TrainingSettings
 from umekomi_shared.errors import InputError
 from umekomi_shared.texts import Text
@@ -63,8 +65,10 @@ def _read(path: Path, arguments: argparse.Namespace) -> list[Example]:
         *([Column("--pair-column", arguments.pair_column)] if arguments.pair_column else []),
         Column("--label-column", arguments.label_column, ("label", "class", "category", "ラベル", "分類", "カテゴリ")),
     ]
+    table = Table(InputFile.local(path), columns, Layout.of(arguments))
+    print(table.describe())
     examples, blank = [], 0
-    for number, (*sides, label) in Table(path, columns, Layout.of(arguments)):
+    for number, (*sides, label) in table:
         if not all(sides):
             blank += 1
             continue
