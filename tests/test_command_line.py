@@ -1,4 +1,7 @@
+import contextlib
+import hashlib
 import json
+import os
 import subprocess
 
 import numpy as np
@@ -6,7 +9,7 @@ import pandas as pd
 import pytest
 
 from support.corpus import SENTENCES, distinct
-from support.processes import UMEKOMI, wait_for
+from support.processes import UMEKOMI, suspended, wait_for
 from support.reference import assert_same
 
 TEXTS = ["吾輩は猫である。", "", "バスが来た。"]
@@ -38,6 +41,9 @@ def test_each_output_holds_the_vectors_with_row_numbers_and_ids(tiny, umekomi, t
     assert_same(np.load("out.npy"), tiny.expected(TEXTS, [-1, 0], "REDUCE_MAX"))
     assert "3 rows written, 1 empty rows skipped, 1 empty texts kept" in said
     assert "row/s" in said
+    assert said.startswith(
+        "umekomi: in.csv: CP932, commas, header in row 1, --column 'text'; the first text is '吾輩は猫である。'"
+    )
     umekomi("encode in.csv -o out.jsonl --id-column ID")
     umekomi("encode in.csv -o out.parquet --id-column ID")
     lines, table = pd.DataFrame(records((tmp_path / "out.jsonl").read_text())), pd.read_parquet("out.parquet")
@@ -119,3 +125,81 @@ def test_status_shows_workers_queues_rates_and_the_bottleneck(umekomi, server):
 def test_spans_count_in_the_line_with_its_white_space(umekomi):
     (row,) = records(umekomi("tokenize -", input="　 猫が \n").stdout)
     assert (row["words"], row["spans"]) == (["猫", "が"], [[2, 3], [3, 4]])
+
+
+@contextlib.contextmanager
+def started(command):
+    with subprocess.Popen([UMEKOMI, *command.split()], stderr=subprocess.PIPE, text=True) as job:
+        try:
+            yield job
+        finally:
+            job.kill()
+
+
+@pytest.fixture
+def long_job(tiny, umekomi, tmp_path):
+    """Its command, less the output, and its vectors."""
+    (tmp_path / "in.txt").write_text("\n".join(distinct(700) * 30), "utf-8")
+    return "encode in.txt --no-progress --pooling-layer 0", [tiny.expected(distinct(700), [0])] * 30
+
+
+def test_a_job_writes_the_rows_that_it_began_with_though_its_input_is_saved_again(long_job, tmp_path):
+    command, expected = long_job
+    with started(f"{command} -o out.npy") as job:
+        wait_for((tmp_path / "out.npy.partial").exists)
+        (tmp_path / "in.txt").write_text("犬\n" * 100, "utf-8")
+        assert not (tmp_path / "out.npy").exists()
+        assert "21,000 rows written" in job.stderr.read()
+    assert_same(np.load("out.npy"), expected)
+
+
+def test_a_job_that_is_still_reading_leaves_an_output_that_another_has_finished(tiny, umekomi):
+    os.mkfifo("slow.txt")
+    with started("encode slow.txt -o out.npy") as job:
+        with open("slow.txt", "w", encoding="utf-8") as pipe:  # This waits until the job has begun to read.
+            umekomi("encode in.csv -o out.npy")
+            pipe.write("犬\n")
+        assert "out.npy exists; pass --overwrite" in job.stderr.read()
+    assert_same(np.load("out.npy"), tiny.expected(TEXTS))
+
+
+def test_a_file_that_appears_during_a_job_is_kept_and_so_is_the_work(long_job, umekomi, tmp_path):
+    command, expected = long_job
+    with started(f"{command} -o out.npy") as job:
+        wait_for((tmp_path / "out.npy.partial").exists)
+        (tmp_path / "out.npy").write_text("precious")
+        assert "out.npy appeared during the job" in job.stderr.read()
+    assert (tmp_path / "out.npy").read_text() == "precious"
+    assert "going on after 21,000 rows" in umekomi(f"{command} -o out.npy --overwrite").stderr
+    assert_same(np.load("out.npy"), expected)
+
+
+def test_a_second_job_is_refused_while_the_first_writes_its_parquet_copy(long_job, umekomi, tmp_path):
+    command, expected = long_job
+    copy = tmp_path / "out.parquet.partial.whole"
+    with started(f"{command} -o out.parquet") as job:
+        while not copy.exists():  # No pause between looks, as the copy is there only briefly.
+            assert job.poll() is None
+        with suspended(job.pid):
+            assert "another run is writing" in umekomi("encode in.csv -o out.parquet --overwrite", code=1).stderr
+        assert job.wait() == 0
+    assert_same(list(pd.read_parquet("out.parquet")["vector"]), expected)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "in.txt", "out.parquet"]
+
+
+def test_a_partial_file_of_the_first_release_is_gone_on_from(tiny, umekomi, client, tmp_path):
+    rows = '[[2, ["\\u543e\\u8f29\\u306f\\u732b\\u3067\\u3042\\u308b\\u3002"]], [4, [""]], '
+    rows += '[5, ["\\u30d0\\u30b9\\u304c\\u6765\\u305f\\u3002"]]]'
+    request = (
+        "('encode', Options(method='encode', pooling_layer=None, pooling_strategy=None, layer_weights=None, "
+        "special_tokens=True, normalize=None, dimensions=None, dtype='float32', overflow='window', prompt=None, "
+        "prompt_name=None, is_tokenized=False, negatives=0, top=10, measure='cosine'), "
+        f"[('--pair-column', None), ('--id-column', None)], '{client.status()['fingerprint']}')"
+    )
+    job = hashlib.sha256((rows + request).encode()).hexdigest()
+    (tmp_path / "out.npy.partial").write_bytes(bytes(128) + np.ones(64, "<f4").tobytes())
+    (tmp_path / "out.npy.partial.json").write_text(
+        json.dumps({"job": job, "rows": 1, "bytes": 384, "shape": ["<f4", [64]]})
+    )
+    assert "going on after 1 rows" in umekomi("encode in.csv -o out.npy").stderr
+    assert_same(np.load("out.npy"), [np.ones(64), *tiny.expected(TEXTS[1:])])

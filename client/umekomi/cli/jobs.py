@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import hashlib
 import itertools
-import json
 import shutil
 import sys
 import tempfile
@@ -22,10 +20,11 @@ from umekomi import BertClient, InputError, UmekomiError, methods
 from umekomi.cli.option_flags import given_options
 from umekomi.files.inputs import InputFile
 from umekomi.files.layout import Layout
-from umekomi.files.partial import PartialOutput
+from umekomi.files.partial import check_writable, writing
 from umekomi.files.rows import Row
+from umekomi.files.snapshot import Snapshot
 from umekomi.files.tables import Column, Table, text_column
-from umekomi.files.writers import Batch, JsonLines
+from umekomi.files.writers import Batch, JsonLines, format_of
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
 
@@ -36,11 +35,11 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
     method = "encode" if arguments.command == "similarity" else arguments.command
     options = given_options(arguments)
     output = arguments.output
-    if output and output.exists():
-        if Path(arguments.file).exists() and output.samefile(arguments.file):
+    if output:
+        if output.exists() and Path(arguments.file).exists() and output.samefile(arguments.file):
             raise InputError(f"{output} is the input")
-        if not arguments.overwrite:
-            raise InputError(f"{output} exists; pass --overwrite to replace it")
+        check_writable(output, arguments.overwrite)
+    format = format_of(output) if output else JsonLines()
     named = [("--pair-column", arguments.pair_column), ("--id-column", arguments.id_column)]
     columns = [text_column("--column", arguments.column), *(Column(flag, name) for flag, name in named if name)]
     if method == "tokenize":  # Its spans count in the text as the file has it.
@@ -50,39 +49,38 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         table = Table(file, columns, Layout.of(arguments))
         _say(table.describe())
         # Reading it all first finds a bad row before hours are spent, and identifies the job by what is read.
-        digest, total, blank = hashlib.sha256(), 0, 0
-        for rows in _groups(iter(table)):
-            digest.update(json.dumps(rows).encode())
-            total, blank = total + len(rows), blank + sum(not cells[0].strip() for _, cells in rows)
-        if not total:
-            raise InputError(f"{table.file.name} has no texts")
+        rows = Snapshot(table, output.parent if output else None)
+    with contextlib.closing(rows):
+        if not rows.count:
+            raise InputError(f"{file.name} has no texts")
         fingerprint = _fingerprint(client)
-        digest.update(repr((arguments.command, Options.checked(method, options), named, fingerprint)).encode())
-        task = _task(client, arguments, options, table)
+        rows.digest.update(repr((arguments.command, Options.checked(method, options), named, fingerprint)).encode())
+        task = _task(client, arguments, options, rows)
         if output:
-            with PartialOutput(output, digest.hexdigest()) as draft:
-                if draft.is_restarted:
+            with writing(output, format, rows.digest.hexdigest(), arguments.overwrite) as partial:
+                if partial.is_restarted:
                     _say("the input, options or model changed, so starting over")
-                elif draft.rows:
-                    _say(f"going on after {draft.rows:,} rows")
-                _pump(table, task, arguments, draft.write, draft.rows, total)
+                elif partial.rows:
+                    _say(f"going on after {partial.rows:,} rows")
+                _pump(rows, file.name, task, arguments, partial.write, partial.rows)
         else:
-            _pump(table, task, arguments, lambda batch: sys.stdout.buffer.write(JsonLines().encode(batch)), 0, total)
+            _pump(rows, file.name, task, arguments, lambda batch: sys.stdout.buffer.write(format.encode(batch)), 0)
     notes = {
         "empty rows skipped": table.empty_rows,
         "rows above the header skipped": table.title_rows,
-        "empty texts kept": blank,
+        "empty texts kept": rows.blank_count,
     }
-    _say(", ".join([f"{total:,} rows written", *(f"{count:,} {what}" for what, count in notes.items() if count)]))
+    _say(", ".join([f"{rows.count:,} rows written", *(f"{count:,} {what}" for what, count in notes.items() if count)]))
 
 
 def _pump(
-    table: Table, task: Task, arguments: argparse.Namespace, write: Callable[[Batch], Any], done: int, total: int
+    source: Snapshot, name: str, task: Task, arguments: argparse.Namespace, write: Callable[[Batch], Any], done: int
 ) -> None:
+    total = source.count
     waiting: deque[Row] = deque()
 
     def texts() -> Iterator[Any]:
-        for row in itertools.islice(table, done, None):
+        for row in itertools.islice(source, done, None):
             waiting.append(row)
             yield row[1][:2] if arguments.pair_column else row[1][0]
 
@@ -100,10 +98,10 @@ def _pump(
         except UmekomiError as error:
             if error.index is None:
                 raise
-            raise type(error)(f"{table.file.name}: row {waiting[error.index - answered][0]} {error.reason}") from None
+            raise type(error)(f"{name}: row {waiting[error.index - answered][0]} {error.reason}") from None
 
 
-def _task(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], table: Table) -> Task:
+def _task(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], rows: Snapshot) -> Task:
     def batches(describe: Any, texts: Iterable[Any]) -> Iterator[Any]:
         return filter(len, client.batches(describe([], **options).streamed(texts)))
 
@@ -122,7 +120,7 @@ def _task(client: BertClient, arguments: argparse.Namespace, options: dict[str, 
             yield {"similarity": np.einsum("ij,ij->i", vectors, np.stack([next(partners) for _ in vectors]))}
 
     def with_all(texts: Iterable[Any]) -> Iterator[Batch]:
-        everything = np.concatenate(list(units(cells[0] for _, cells in table)))
+        everything = np.concatenate(list(units(cells[0] for _, cells in rows)))
         return ({"similarities": vectors @ everything.T} for vectors in units(texts))
 
     return within_rows if arguments.pair_column else with_all
@@ -136,11 +134,6 @@ def _as_columns(results: list[Any]) -> Batch:
 def _fingerprint(client: BertClient) -> str:
     client.tokenize([])  # A server that is starting has none yet, and this waits for it.
     return client.status()["fingerprint"]
-
-
-def _groups(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while group := list(itertools.islice(rows, 128)):
-        yield group
 
 
 @contextlib.contextmanager

@@ -5,28 +5,53 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from umekomi.files.writers import Batch, format_of
+from umekomi.files.lock import locked
+from umekomi.files.writers import Batch, Format
 from umekomi_shared.errors import InputError
 
 _SAVE_SECONDS = 1.0
 
 
+def check_writable(output: Path, overwrite: bool) -> None:
+    if not output.parent.is_dir():
+        raise InputError(f"there is no folder {output.parent}")
+    if output.is_dir():
+        raise InputError(f"{output} is a folder")
+    if output.exists() and not overwrite:
+        raise InputError(f"{output} exists; pass --overwrite to replace it")
+
+
+@contextlib.contextmanager
+def writing(output: Path, format: Format, job: str, overwrite: bool) -> Iterator[PartialOutput]:
+    """The output appears, whole, when the block ends well. Until then no other run can touch any of its files."""
+    with locked(output):
+        check_writable(output, overwrite)  # Another run may have finished while this one read its input.
+        partial = PartialOutput(output, format, job)
+        try:
+            with contextlib.closing(partial):
+                yield partial
+        except BaseException:
+            if not partial.rows:
+                partial.remove()
+            raise
+        partial.publish(overwrite)
+
+
 class PartialOutput:
     """OUT.partial holds the rows, and OUT.partial.json how many of them are safely on disk, and for what job."""
 
-    def __init__(self, output: Path, job: str) -> None:
-        self._output, self._format = output, format_of(output)
+    def __init__(self, output: Path, format: Format, job: str) -> None:
+        self._output, self._format = output, format
         self._path = output.with_name(output.name + ".partial")
         self._state_path = output.with_name(output.name + ".partial.json")
         self._stream = os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b")
-        self._lock()
         self._state: dict[str, Any] = {"job": job, "rows": 0, "bytes": len(self._format.start), "shape": None}
         self.is_restarted = False
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -43,17 +68,27 @@ class PartialOutput:
     def rows(self) -> int:
         return self._state["rows"]
 
-    def __enter__(self) -> PartialOutput:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
+    def close(self) -> None:
         with self._stream:
             self._save()
-        if kind is None:
-            self._format.finish(self._path, self.rows, self._state["shape"]).replace(self._output)
-        if kind is None or not self.rows:
-            self._path.unlink(missing_ok=True)
-            self._state_path.unlink()
+
+    def publish(self, overwrite: bool) -> None:
+        whole = self._path.with_name(self._path.name + ".whole")
+        try:
+            finished = self._format.finish(self._path, whole, self.rows, self._state["shape"])
+            if self._output.exists() and not overwrite:  # Other programs know nothing of the lock.
+                raise InputError(
+                    f"{self._output} appeared during the job; move it away or pass --overwrite, "
+                    "and the same command will finish with the rows that it has"
+                )
+            finished.replace(self._output)
+        finally:
+            whole.unlink(missing_ok=True)
+        self.remove()
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._state_path.unlink()
 
     def write(self, batch: Batch) -> None:
         data, (*_, last) = self._format.encode(batch), batch.values()
@@ -74,13 +109,3 @@ class PartialOutput:
         fresh.write_text(json.dumps(self._state))
         fresh.replace(self._state_path)
         self._saved = time.monotonic()
-
-    def _lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._stream.close()
-                raise InputError(f"another run is writing {self._output}") from None

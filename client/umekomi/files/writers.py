@@ -1,4 +1,8 @@
-"""Output formats. Each turns batches into bytes that can be appended, and a finished draft into the real file."""
+"""Output formats.
+
+`encode` turns a batch into bytes that can be appended to OUT.partial. `finish` gives the file that becomes OUT: that
+same one, or a copy at the path `spare`.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +30,12 @@ class JsonLines:
         lines = ("{" + ", ".join(f"{name}: {cell}" for name, cell in zip(names, row)) + "}\n" for row in rows)
         return "".join(lines).encode(errors="backslashreplace")
 
-    def finish(self, draft: Path, rows: int, shape: Any) -> Path:
-        return draft
+    def finish(self, partial: Path, spare: Path, rows: int, shape: Any) -> Path:
+        return partial
 
 
 class Npy:
-    """The last column alone. The header is written last, so numpy can't load a draft."""
+    """The last column alone. The header is written last, so numpy can't load a partial file."""
 
     start = bytes(128)
 
@@ -43,20 +47,20 @@ class Npy:
             )
         return array.tobytes()
 
-    def finish(self, draft: Path, rows: int, shape: Any) -> Path:
+    def finish(self, partial: Path, spare: Path, rows: int, shape: Any) -> Path:
         dtype, row_shape = shape
-        with draft.open("r+b") as stream:
+        with partial.open("r+b") as stream:
             np.lib.format.write_array_header_1_0(
                 stream, {"descr": dtype, "fortran_order": False, "shape": (rows, *row_shape)}
             )
             assert stream.tell() == len(self.start)
             stream.flush()
             os.fsync(stream.fileno())
-        return draft
+        return partial
 
 
 class Parquet:
-    """Parquet can't be appended to, so the draft is a row of Arrow streams."""
+    """Parquet can't be appended to, so the partial file is a row of Arrow streams."""
 
     start = b""
 
@@ -70,22 +74,22 @@ class Parquet:
             stream.write_table(table)
         return sink.getvalue().to_pybytes()
 
-    def finish(self, draft: Path, rows: int, shape: Any) -> Path:
-        arrow, whole = self._arrow, draft.with_name(draft.name + ".whole")
+    def finish(self, partial: Path, spare: Path, rows: int, shape: Any) -> Path:
+        arrow = self._arrow
         schema = arrow.schema([])
-        for table in self._tables(draft):  # A batch whose lists are all empty doesn't show their type.
+        for table in self._tables(partial):  # A batch whose lists are all empty doesn't show their type.
             schema = arrow.unify_schemas([schema, table.schema])
-        tables = self._tables(draft)
-        with whole.open("wb") as stream:
+        tables = self._tables(partial)
+        with spare.open("wb") as stream:
             with self._parquet.ParquetWriter(stream, schema, use_dictionary=False) as writer:
                 while group := [table.cast(schema) for table in itertools.islice(tables, 16)]:
                     writer.write_table(arrow.concat_tables(group))
             stream.flush()
             os.fsync(stream.fileno())
-        return whole
+        return spare
 
-    def _tables(self, draft: Path) -> Any:
-        with self._arrow.OSFile(str(draft)) as source:
+    def _tables(self, partial: Path) -> Any:
+        with self._arrow.OSFile(str(partial)) as source:
             while source.tell() < source.size():
                 yield self._arrow.ipc.open_stream(source).read_all()
 
