@@ -3,6 +3,7 @@ import subprocess
 
 import httpx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -108,3 +109,15 @@ def test_real_classifiers_give_transformers_own_scores(name):
             assert_same(
                 [one.score for one in sorted(ranked)], logits(model, tokenizer, [(query, text) for text in texts])
             )
+
+
+def test_labels_and_scores_go_to_csv_with_a_column_for_each_label(tiny, tmp_path):
+    labels = {"id2label": {0: "悪い", 1: "=普通", 2: "良い"}}
+    model = checkpoints.bert_folder(tmp_path, model_class=transformers.BertForSequenceClassification, **labels)
+    with Server(tmp_path, precision="float32") as server:
+        command = [UMEKOMI, "classify", "-", "-o", tmp_path / "out.csv", "--server", server.address]
+        subprocess.run(command, input="\n".join(SENTENCES).encode(), check=True)
+    table, expected = pd.read_csv(tmp_path / "out.csv"), logits(model, tiny.tokenizer, SENTENCES).softmax(1)
+    assert list(table) == ["row", "label", "scores.悪い", "scores.=普通", "scores.良い", "value"]
+    assert list(table["label"]) == [["悪い", "'=普通", "良い"][best] for best in expected.argmax(1).tolist()]
+    assert_same(table.iloc[:, 2:5].to_numpy(), expected)

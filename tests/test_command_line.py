@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import hashlib
 import json
 import os
@@ -203,3 +204,27 @@ def test_a_partial_file_of_the_first_release_is_gone_on_from(tiny, umekomi, clie
     )
     assert "going on after 1 rows" in umekomi("encode in.csv -o out.npy").stderr
     assert_same(np.load("out.npy"), [np.ones(64), *tiny.expected(TEXTS[1:])])
+
+
+def csv_rows(name):
+    with open(name, encoding="utf-8", newline="") as file:
+        assert file.read(1) == "\ufeff"
+        return list(csv.DictReader(file))
+
+
+def test_csv_has_a_value_in_each_cell_and_nothing_that_runs_as_a_formula(tiny, umekomi, tmp_path):
+    formulas = ["=1+1", "+81", "-1+A1", "@SUM(A1)", "＝Ａ１", '=HYPERLINK("x","y")']
+    plain = ["-1", "007", "甲,乙\n=丙", "a;=1"]
+    (tmp_path / "in.json").write_text(json.dumps([{"id": id, "text": "猫が来た"} for id in (formulas + plain) * 20]))
+    umekomi("tokenize in.json --id-column id -o words.csv")
+    rows = csv_rows("words.csv")
+    assert [row["id"] for row in rows] == ([f"'{id}" for id in formulas] + plain) * 20
+    assert (rows[0]["words"], rows[0]["morphemes.lemma"]) == ('["猫","が","来","た"]', '["猫","が","来る","た"]')
+    umekomi("similarity in.csv -o all.csv")
+    units = tiny.expected(TEXTS) / np.linalg.norm(tiny.expected(TEXTS), axis=1)[:, None]
+    table = pd.read_csv("all.csv", index_col="row")
+    assert list(table) == ["similarities.2", "similarities.4", "similarities.5"]
+    assert_same(table.to_numpy(), units @ units.T)
+    assert "for results other than vectors, .csv" in umekomi("encode in.csv -o vectors.csv", code=1).stderr
+    assert "row 1 gives a cell of" in umekomi("tokenize - -o long.csv", 1, "猫が来た。" * 1000).stderr
+    assert not list(tmp_path.glob("long.csv*"))

@@ -39,7 +39,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         if output.exists() and Path(arguments.file).exists() and output.samefile(arguments.file):
             raise InputError(f"{output} is the input")
         check_writable(output, arguments.overwrite)
-    format = format_of(output) if output else JsonLines()
+        format = format_of(output, arguments.command == "encode", lambda: (number for number, _ in rows))
     named = [("--pair-column", arguments.pair_column), ("--id-column", arguments.id_column)]
     columns = [text_column("--column", arguments.column), *(Column(flag, name) for flag, name in named if name)]
     if method == "tokenize":  # Its spans count in the text as the file has it.
@@ -64,7 +64,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
                     _say(f"going on after {partial.rows:,} rows")
                 _pump(rows, file.name, task, arguments, partial.write, partial.rows)
         else:
-            _pump(rows, file.name, task, arguments, lambda batch: sys.stdout.buffer.write(format.encode(batch)), 0)
+            _pump(rows, file.name, task, arguments, _print, 0)
     notes = {
         "empty rows skipped": table.empty_rows,
         "rows above the header skipped": table.title_rows,
@@ -147,6 +147,10 @@ def _on_disk(file: str) -> Iterator[Path]:
         with path.open("wb") as copy, sys.stdin.buffer if file == "-" else open(file, "rb") as source:
             shutil.copyfileobj(source, copy)
         yield path
+
+
+def _print(batch: Batch) -> None:
+    sys.stdout.buffer.write(JsonLines().encode(batch, is_first=False))
 
 
 def _say(message: str) -> None:

@@ -52,7 +52,10 @@ def _parser() -> argparse.ArgumentParser:
         own = command(name, summary)
         own.add_argument("file", help="text, CSV, TSV, JSON, xlsx or Parquet, also as .gz; - is standard input")
         own.add_argument(
-            "-o", "--output", type=Path, help=".npy, .jsonl or .parquet; by default JSON Lines are printed"
+            "-o",
+            "--output",
+            type=Path,
+            help=".npy, .jsonl, .parquet or, unless for vectors, .csv; by default JSON Lines are printed",
         )
         own.add_argument("--overwrite", action="store_true", help="replace an output that exists")
         own.add_argument("--column", help="the column of texts")

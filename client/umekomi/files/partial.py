@@ -91,7 +91,7 @@ class PartialOutput:
         self._state_path.unlink()
 
     def write(self, batch: Batch) -> None:
-        data, (*_, last) = self._format.encode(batch), batch.values()
+        data, (*_, last) = self._format.encode(batch, not self.rows), batch.values()
         self._stream.write(data)
         shape = (last.dtype.str, last.shape[1:]) if isinstance(last, np.ndarray) else None
         self._state = self._state | {

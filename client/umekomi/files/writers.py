@@ -9,12 +9,14 @@ from __future__ import annotations
 import itertools
 import json
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from umekomi.files.rows import import_extra
+from umekomi.files.spreadsheet import Csv
 from umekomi_shared.errors import InputError
 
 # Columns by name, each a list or an array with an entry for each row.
@@ -24,7 +26,7 @@ Batch = dict[str, Any]
 class JsonLines:
     start = b""
 
-    def encode(self, batch: Batch) -> bytes:
+    def encode(self, batch: Batch, is_first: bool) -> bytes:
         names = [json.dumps(name) for name in batch]
         rows = zip(*(map(_json, column) for column in batch.values()))
         lines = ("{" + ", ".join(f"{name}: {cell}" for name, cell in zip(names, row)) + "}\n" for row in rows)
@@ -39,7 +41,7 @@ class Npy:
 
     start = bytes(128)
 
-    def encode(self, batch: Batch) -> bytes:
+    def encode(self, batch: Batch, is_first: bool) -> bytes:
         *_, array = batch.values()
         if "id" in batch or not isinstance(array, np.ndarray):
             raise InputError(
@@ -67,7 +69,7 @@ class Parquet:
     def __init__(self) -> None:
         self._arrow, self._parquet = import_extra("pyarrow", "Parquet"), import_extra("pyarrow.parquet", "Parquet")
 
-    def encode(self, batch: Batch) -> bytes:
+    def encode(self, batch: Batch, is_first: bool) -> bytes:
         table = self._arrow.table({name: self._column(column) for name, column in batch.items()})
         sink = self._arrow.BufferOutputStream()
         with self._arrow.ipc.new_stream(sink, table.schema) as stream:
@@ -99,14 +101,18 @@ class Parquet:
         return self._arrow.array([list(cell) if getattr(cell, "ndim", 0) > 1 else cell for cell in column])
 
 
-Format = JsonLines | Npy | Parquet
+Format = JsonLines | Npy | Parquet | Csv
 
 
-def format_of(path: Path) -> Format:
-    formats: dict[str, type[Format]] = {".npy": Npy, ".jsonl": JsonLines, ".parquet": Parquet}
-    if path.suffix.lower() not in formats:
-        raise InputError(f"the output's name must end in one of {', '.join(formats)}")
-    return formats[path.suffix.lower()]()
+def format_of(path: Path, holds_vectors: bool, row_numbers: Callable[[], Iterable[int]]) -> Format:
+    """`row_numbers` gives those of all the input's rows."""
+    suffix = path.suffix.lower()
+    formats: dict[str, type[JsonLines | Npy | Parquet]] = {".npy": Npy, ".jsonl": JsonLines, ".parquet": Parquet}
+    if suffix in formats:
+        return formats[suffix]()
+    if suffix == ".csv" and not holds_vectors:
+        return Csv(row_numbers)
+    raise InputError(f"the output's name must end in {', '.join(formats)} or, for results other than vectors, .csv")
 
 
 def _json(cell: Any) -> str:
