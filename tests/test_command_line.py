@@ -228,3 +228,16 @@ def test_csv_has_a_value_in_each_cell_and_nothing_that_runs_as_a_formula(tiny, u
     assert "for results other than vectors, .csv" in umekomi("encode in.csv -o vectors.csv", code=1).stderr
     assert "row 1 gives a cell of" in umekomi("tokenize - -o long.csv", 1, "猫が来た。" * 1000).stderr
     assert not list(tmp_path.glob("long.csv*"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "layers"),
+    [
+        ("--pooling-layer -1 in.csv", [-1]),
+        ("--pooling-l 0 -1 in.csv --no-progress", [0, -1]),
+        ("--pooling-layer 1 0 --layer-weights 0 1.0 in.csv", [0]),
+        ("--pooling-layer 1 -- in.csv", [1]),
+    ],
+)
+def test_the_file_may_follow_a_list_of_numbers(tiny, umekomi, flags, layers):
+    assert_same([row["vector"] for row in records(umekomi(f"encode {flags}").stdout)], tiny.expected(TEXTS, layers))

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from umekomi.cli.option_flags import add_option_flags, given_options
+from umekomi.cli.option_flags import add_option_flags, given_options, with_number_lists_last
 from umekomi.files.layout import Layout
 from umekomi_server.flags import add_flags, given_settings
 from umekomi_server.serving.access import Key
@@ -43,7 +43,7 @@ def main() -> None:
     _add_train(commands.add_parser("train", help="train a classifier on a file of texts and labels"))
     _add_corpus(commands.add_parser("corpus", help="embed a corpus on a Ray cluster"))
 
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(with_number_lists_last(sys.argv[1:]))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path may be in another encoding.
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from umekomi import BertClient, UmekomiError
 from umekomi.cli import jobs, status
-from umekomi.cli.option_flags import add_option_flags
+from umekomi.cli.option_flags import add_option_flags, with_number_lists_last
 from umekomi.files.layout import Layout
 from umekomi_shared.options import OPTIONS_OF
 
@@ -24,7 +24,7 @@ _FILE_COMMANDS = {
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
+    arguments = _parser().parse_args(with_number_lists_last(sys.argv[1:]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with BertClient(arguments.server) as client:
