@@ -16,6 +16,7 @@ from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES
 from umekomi_server import Embedder, command
 from umekomi_server.training import features
+from umekomi_server.training import train as training
 from umekomi_server.training.examples import Example, stratified
 
 
@@ -169,3 +170,27 @@ def test_another_user_can_read_what_was_trained(tiny, train, tmp_path):
         os.umask(before)
     assert stat.S_IMODE((tmp_path / "out").stat().st_mode) == 0o755
     assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "out").iterdir()} == {0o644}
+
+
+def test_the_file_is_described_and_a_cut_text_is_refused(tiny, train, capsys):
+    with pytest.raises(SystemExit, match="row 3 has 3 cells where 2 are expected"):
+        train(tiny.folder, [("猫が好き", "良い"), ("価格は1,980円", ""), ("犬", "悪い")])
+    said = "CP932, commas, header in row 1, --text-column '本文', --label-column 'ラベル'; the first text is '猫が好き'"
+    assert said in capsys.readouterr().out
+
+
+def test_neither_a_second_run_nor_a_folder_that_appears_costs_a_model(tiny, train, tmp_path, monkeypatch):
+    def meanwhile(*arguments):
+        with pytest.raises(SystemExit, match="another run is writing"):
+            train(tiny.folder, reviews(40, seed=1))
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out/notes.txt").write_text("precious")
+        return fit(*arguments)
+
+    fit = training._fit
+    monkeypatch.setattr(training, "_fit", meanwhile)
+    with pytest.raises(SystemExit, match="so the model is in") as stop:
+        train(tiny.folder, reviews(40, seed=0), "--epochs", "1")
+    assert os.listdir(tmp_path / "out") == ["notes.txt"]
+    with Embedder(str(stop.value).rpartition(" is in ")[2]) as served:
+        assert served.status()["labels"] == ["NA", "良い"]

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import shutil
 import tempfile
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ import torch.nn.functional as F
 import transformers
 from tqdm import tqdm
 
+from umekomi.files.lock import locked
 from umekomi_server.embedder import Embedder
 from umekomi_server.families import RECORD, RECORD_FORMAT
 from umekomi_server.model.pooling import Partials, merge
@@ -35,12 +39,12 @@ _TOKENIZER_FILES = [
 
 def train(arguments: argparse.Namespace, model_settings: dict[str, Any], settings: TrainingSettings) -> None:
     output: Path = arguments.output
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise InputError(f"{output} exists; remove it, or choose another --output")
+    _check_free(output)
     training, validation, labels = read_split(arguments, settings)
     print(f"{len(training):,} texts to train on, {len(validation):,} to validate on, {len(labels)} labels", flush=True)
     output.parent.mkdir(parents=True, exist_ok=True)
     with (
+        _claimed(output),
         Embedder(**model_settings) as embedder,
         tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch,
     ):
@@ -58,9 +62,29 @@ def train(arguments: argparse.Namespace, model_settings: dict[str, Any], setting
         epoch, scores = _fit(learner, parts[0], parts[1], settings, rate)
         draft = Path(scratch, "model")
         _save(learner, embedder, draft)
-        draft.replace(output)
+        _move_into_place(draft, output)
     print(f"kept epoch {epoch}: {scores}", scores.confusion_table(labels), sep="\n")
     print(f"serve it with: umekomi-server serve --model {output}")
+
+
+def _check_free(output: Path) -> None:
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output} exists; remove it, or choose another --output")
+
+
+@contextlib.contextmanager
+def _claimed(output: Path) -> Iterator[None]:
+    with locked(output.absolute()):
+        _check_free(output)  # Another run may have finished while this one read its input.
+        yield
+
+
+def _move_into_place(model: Path, output: Path) -> None:
+    try:
+        model.replace(output)  # It replaces nothing but an empty folder.
+    except OSError as error:
+        spare = model.replace(output.absolute().with_name(f"{output.absolute().name}-{uuid.uuid4().hex[:8]}"))
+        raise InputError(f"{output} can't be written ({error.strerror}), so the model is in {spare}") from None
 
 
 def _fit(
