@@ -1,6 +1,7 @@
 """A corpus job on a Ray cluster of two nodes, both on this machine."""
 
 import contextlib
+import gzip
 import json
 import os
 import subprocess
@@ -70,14 +71,45 @@ def test_json_lines_keep_their_ids_as_text(tiny, client, cluster, tmp_path):
     lines = [json.dumps({"key": id, "本文": text}, ensure_ascii=False) for id, text in zip(ids, TEXTS[-3:])]
     (tmp_path / "in.jsonl").write_text("\r\n".join(lines), "utf-8-sig")
     settings = {"model": tiny.folder, "precision": "float32", "id_column": "key", "options": {"pooling_layer": 0}}
-    with pytest.raises(InputError, match="no column 'text'; choose one of 'key', '本文'"):
+    with pytest.raises(InputError, match="with --column, choose one of 'key', '本文'"):
         embed_corpus(tmp_path / "in.jsonl", tmp_path / "out", **settings)
     embed_corpus(tmp_path / "in.jsonl", tmp_path / "out", column="本文", **settings)
     table = pd.read_parquet(tmp_path / "out").sort_values("key")
     assert list(table["key"]) == ids
     assert_same(list(table["vector"]), client.encode(TEXTS[-3:], pooling_layer=0))
     with pytest.raises(InputError, match="not empty"):
-        embed_corpus(tmp_path / "in.jsonl", tmp_path / "out", **settings)
+        embed_corpus(tmp_path / "in.jsonl", tmp_path / "out", column="本文", **settings)
+
+
+@pytest.mark.parametrize("suffix", ["csv.gz", "json"])
+def test_a_corpus_is_read_as_the_command_line_reads_files(tiny, cluster, tmp_path, capsys, suffix):
+    (tmp_path / "in/.hidden").mkdir(parents=True)
+    (tmp_path / "in/.hidden/notes.txt").write_text("no part of it")
+    (tmp_path / f"in/0.{suffix}").write_bytes(b"")
+    texts = {"007": "吾輩は猫である。", "008": "名前はまだ無い。"}
+    for (id, text), encoding in zip(texts.items(), ("cp932", "iso2022_jp")):
+        content = json.dumps([{"id": id, "text": text}], ensure_ascii=False).encode(encoding)
+        if suffix == "csv.gz":
+            content = gzip.compress(f"レビュー,\r\nid,text\r\n{id},{text}\r\n".encode(encoding))
+        (tmp_path / f"in/{id}.{suffix}").write_bytes(content)
+    embed_corpus(tmp_path / "in", tmp_path / "out", model=tiny.folder)
+    assert f"007.{suffix}: CP932" in capsys.readouterr().err
+    table = pd.read_parquet(tmp_path / "out").sort_values("id")
+    assert list(table["id"]) == list(texts)
+    assert_same(list(table["vector"]), tiny.expected(texts.values()))
+
+
+def test_a_second_job_is_refused_and_a_changed_input_leaves_no_output(tiny, cluster, tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS), "utf-8")
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(embed_corpus, tmp_path / "in.txt", tmp_path / "out", model=tiny.folder)
+        wait_for(lambda: list(tmp_path.glob("out/*")))
+        with pytest.raises(InputError, match="another job is writing"):
+            embed_corpus(tmp_path / "in.txt", tmp_path / "out", model=tiny.folder)
+        (tmp_path / "in.txt").write_text("犬\n" * 100, "utf-8")
+        with pytest.raises(InputError, match=r"in\.txt changed during the job"):
+            job.result()
+    assert not list(tmp_path.glob("out/*"))
 
 
 def test_nodes_whose_fingerprints_differ_stop_the_job(tiny, cluster, tmp_path):

@@ -94,6 +94,7 @@ def _train(arguments: argparse.Namespace) -> None:
 def _corpus(arguments: argparse.Namespace) -> None:
     from umekomi_server.corpus import embed_corpus
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = given_options(arguments)
     # The pooling flags are options here. Their variables are settings, as for `serve`, and so give the same vectors.
     settings = {name: value for name, value in given_settings(arguments, ModelSettings).items() if name not in options}

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import pyarrow.fs
 import ray
 
 from umekomi.files.layout import Layout
 from umekomi_server import identity
 from umekomi_server.corpus import reading
 from umekomi_server.corpus.local import connected
+from umekomi_server.corpus.output import OutputFolder
 from umekomi_server.corpus.reading import TASK_CPUS
 from umekomi_server.corpus.stages import Embed, Plan, Tokenize
 from umekomi_server.machine import FOR_MODEL, FOR_OTHERS
@@ -51,41 +51,45 @@ def embed_corpus(
     chosen = ModelSettings(_absolute(model) if os.path.exists(model) else str(model), **settings)
     if chosen.device not in ("auto", "cpu"):
         raise SetupError("Ray hands out the GPUs, so the device must be auto or cpu")
-    if reading.files_under(target):
-        raise InputError(f"{output} is not empty; remove it, or choose another output")
-    corpus = reading.Corpus(paths, layout, column, id_column)
+    corpus, folder = reading.Corpus(paths, layout, column, id_column), OutputFolder(target)
     print(corpus.description, file=sys.stderr)
-    with connected(address):
-        resources = ray.cluster_resources()
-        gpus = int(resources.get("GPU", 0)) if chosen.device == "auto" else 0
-        models = gpus or sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-        tokenizers = tokenizers or (max(1, min(int(resources["CPU"]) - 2 * gpus, 40 * gpus)) if gpus else models)
-        # A block is the unit of sharing and of retrying, and its vectors are fifty times the size of its text.
-        dataset = corpus.dataset().repartition(target_num_rows_per_block=32_768 if gpus else 1024)
-        on_cpu = {"num_cpus": 0.5, "runtime_env": {"env_vars": FOR_OTHERS}}
-        on_device = {"num_cpus": TASK_CPUS, "num_gpus": int(gpus > 0), "runtime_env": {"env_vars": FOR_MODEL}}
+    with folder.claimed(), connected(address):
         try:
-            plan = Plan(chosen, packed, corpus.column, corpus.kept)
-            plan = dataclasses.replace(plan, from_tokenizer=_first(Tokenize, plan, on_cpu))
-            plan = dataclasses.replace(plan, from_model=_first(Embed, plan, on_device))
-            for stage, count, needs in ((Tokenize, tokenizers, on_cpu), (Embed, models, on_device)):
-                dataset = dataset.map_batches(
-                    stage,
-                    fn_constructor_args=[plan],
-                    batch_size=8192 if gpus and stage is Embed else 512,
-                    batch_format="pyarrow",
-                    compute=ray.data.ActorPoolStrategy(size=count),
-                    **needs,
-                )
-            dataset.write_parquet(target, ray_remote_args={"num_cpus": TASK_CPUS}, use_dictionary=False)
+            fingerprint = _run(corpus, target, Plan(chosen, packed, corpus.column, corpus.kept), tokenizers)
         except ray.exceptions.RayError as error:
             raise _cause(error) from error
-    fingerprint = identity.fingerprint(plan.from_model[0], plan.from_tokenizer[1], plan.from_model[1])
-    filesystem, folder = pyarrow.fs.FileSystem.from_uri(target)
-    filesystem.create_dir(folder)
-    with filesystem.open_output_stream(f"{folder}/_SUCCESS") as mark:
-        mark.write(f"{fingerprint}\n".encode())
+        finally:
+            # Tasks read at different times, and again after a fault, so the rows may be of two versions.
+            if changed := corpus.changed_file():
+                folder.remove_vectors()
+                raise InputError(f"{changed} changed during the job, so no output was kept; run the job again")
+        folder.mark_success(fingerprint)
     return fingerprint
+
+
+def _run(corpus: reading.Corpus, target: str, plan: Plan, tokenizers: int | None) -> str:
+    """Write the vectors, and return their fingerprint."""
+    resources = ray.cluster_resources()
+    gpus = int(resources.get("GPU", 0)) if plan.settings.device == "auto" else 0
+    models = gpus or sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+    tokenizers = tokenizers or (max(1, min(int(resources["CPU"]) - 2 * gpus, 40 * gpus)) if gpus else models)
+    # A block is the unit of sharing and of retrying, and its vectors are fifty times the size of its text.
+    dataset = corpus.dataset().repartition(target_num_rows_per_block=32_768 if gpus else 1024)
+    on_cpu = {"num_cpus": 0.5, "runtime_env": {"env_vars": FOR_OTHERS}}
+    on_device = {"num_cpus": TASK_CPUS, "num_gpus": int(gpus > 0), "runtime_env": {"env_vars": FOR_MODEL}}
+    plan = dataclasses.replace(plan, from_tokenizer=_first(Tokenize, plan, on_cpu))
+    plan = dataclasses.replace(plan, from_model=_first(Embed, plan, on_device))
+    for stage, count, needs in ((Tokenize, tokenizers, on_cpu), (Embed, models, on_device)):
+        dataset = dataset.map_batches(
+            stage,
+            fn_constructor_args=[plan],
+            batch_size=8192 if gpus and stage is Embed else 512,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(size=count),
+            **needs,
+        )
+    dataset.write_parquet(target, ray_remote_args={"num_cpus": TASK_CPUS}, use_dictionary=False)
+    return identity.fingerprint(plan.from_model[0], plan.from_tokenizer[1], plan.from_model[1])
 
 
 def _first(stage: Any, plan: Plan, needs: dict[str, Any]) -> Any:

@@ -59,6 +59,12 @@ class Corpus:
             return ray.data.read_parquet(self._paths, num_cpus=TASK_CPUS).select_columns(wanted, num_cpus=TASK_CPUS)
         return ray.data.read_datasource(_Tables(self._files, self._columns, self._layout, wanted), num_cpus=TASK_CPUS)
 
+    def changed_file(self) -> str | None:
+        """One that has been saved again or removed since the job began."""
+        return next(
+            (file.name for file, first in zip(self._files, self._versions.values()) if file.version() != first), None
+        )
+
     def _first_table(self) -> Table:
         """The first file that holds anything shows the columns of all."""
         for file in self._files:
