@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import json
 import multiprocessing
 import pickle
 import subprocess
@@ -110,6 +111,61 @@ def test_one_client_works_on_both_sides_of_a_fork(tiny, client):
     assert_same(pickle.loads(pickle.dumps(client)).encode(["猫"]), tiny.expected(["猫"]))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("taken", [0, None])
+def test_a_stream_begun_before_a_fork_goes_on_or_is_dropped_on_each_side_alone(tiny, client, taken):
+    stream = client.stream(MANY * 8, timeout=120)
+    rows = [next(stream)]
+
+    def in_the_child():
+        results.put(rows + list(itertools.islice(stream, taken)))
+        stream.close()
+
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    child = context.Process(target=in_the_child, daemon=True)
+    child.start()
+    expected = np.vstack([tiny.expected(MANY)] * 8)
+    assert_same(results.get(timeout=120), expected[: 1 if taken == 0 else None])
+    child.join()
+    assert child.exitcode == 0
+    assert_same(rows + list(stream), expected)
+
+
+UNDER_A_FILE_LIMIT = """
+import json, os, resource, sys, threading
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from umekomi import BertClient, UnreachableError
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+client, texts, together = BertClient(sys.argv[1]), json.load(sys.stdin), threading.Barrier(100, timeout=120)
+
+def work(part):
+    together.wait()
+    stream = client.stream(part)
+    first = next(stream)
+    together.wait()  # All the streams are open now, and each thread makes other calls beside its own.
+    return [[first, *stream], [client.encode(text) for text in part]]
+
+with ThreadPoolExecutor(100) as pool:
+    np.save(sys.argv[2], list(pool.map(work, [texts[start::100] for start in range(100)])))
+clients = [BertClient(sys.argv[1]) for _ in range(200)]
+try:
+    streams = [(stream := own.stream(["a"]), next(stream)) for own in clients]
+except UnreachableError as error:
+    print(error)
+"""
+
+
+def test_a_hundred_threads_share_a_client_under_the_file_limit_of_macos(tiny, server, tmp_path):
+    command = [sys.executable, "-c", UNDER_A_FILE_LIMIT, server.address, tmp_path / "out.npy"]
+    done = subprocess.run(command, input=json.dumps(MANY), capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_same(np.load(tmp_path / "out.npy"), [[tiny.expected(MANY[start::100])] * 2 for start in range(100)])
+    assert "raise `ulimit -n`" in done.stdout
+
+
 def test_the_async_client_has_the_same_methods_in_any_loop(tiny, server, client):
     bert = AsyncBertClient(server.address)
 
@@ -179,4 +235,4 @@ def test_an_idle_connection_keeps_no_monitor_that_could_fill_up_and_block_zeromq
     with pytest.raises(CallTimeoutError):
         lonely.encode("猫", timeout=0.1)
     client.encode("猫")
-    assert all(own._idle[0]._monitor.closed for own in (lonely, client))
+    assert all(own._pool().connections[0]._monitor.closed for own in (lonely, client))

@@ -105,6 +105,22 @@ def test_after_a_timeout_or_ctrl_c_the_work_is_dropped_and_no_late_reply_strays(
     assert client.status()["queues"]["held_bytes"] == 0
 
 
+def test_ctrl_c_in_one_thread_spoils_no_call_that_shares_its_connection(tiny, victim, client):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupt():
+        wait_for(lambda: queued(client) == 25)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with victim.client() as shared, ThreadPoolExecutor(24) as pool:
+        with suspended(*pids(client, "model")):
+            calls = [pool.submit(shared.encode, [text]) for text in MANY[:24]]
+            threading.Thread(target=interrupt).start()
+            with pytest.raises(KeyboardInterrupt):
+                shared.encode("猫")
+        assert_same([call.result() for call in calls], tiny.expected(MANY[:24]))
+
+
 def test_a_cancelled_async_call_spoils_no_other(tiny, victim, client):
     async def use():
         async with AsyncBertClient(victim.address) as bert:

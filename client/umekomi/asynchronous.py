@@ -76,13 +76,13 @@ class AsyncBertClient:
 
     async def _answers(self, call: Call[Any]) -> AsyncGenerator[Answer]:
         loop = asyncio.get_running_loop()
-        if self._pump is None or self._pump.loop is not loop:
+        if self._pump is None or self._pump.loop is not loop or not self._pump.connection.is_usable:
             self._pump = _Pump(Connection(self._peer), loop)
         pump, woken = self._pump, asyncio.Event()
         with Job(pump.connection, call, self._name, woken.set) as job:
             while not job.done:
-                if pump.connection.socket.closed:
-                    raise UnreachableError("the client was closed during the call")
+                if not pump.connection.is_usable:
+                    raise UnreachableError("the client was closed, or the process forked, during the call")
                 woken.clear()
                 if answer := job.step():
                     yield answer

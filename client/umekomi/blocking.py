@@ -8,14 +8,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
-import zmq
 
 from umekomi import methods
 from umekomi.calls import Answer, Call, Results
-from umekomi.connection import TICK, Connection, Peer
+from umekomi.connection import Peer
 from umekomi.job import Job
+from umekomi.pool import Pool, Waiter
 from umekomi_shared.addresses import Address
-from umekomi_shared.errors import UmekomiError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,44 +82,34 @@ class BertClient(BlockingMethods):
     ) -> None:
         self._peer = Peer(Address.parse(address), connect_timeout, reconnect_timeout)
         self._name = os.urandom(8).hex()
-        # A call borrows a connection. `pop` and `append` are atomic, so there is no lock for a fork to leave held.
-        self._idle: list[Connection] = []
+        self._pools: dict[int, Pool] = {}  # by process id, since a fork leaves sockets dead and may leave locks held
 
     def __repr__(self) -> str:
         return f"BertClient({str(self._peer.address)!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_idle": []}
+        return self.__dict__ | {"_pools": {}}
 
     def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
+        self._pool().close_idle()
 
     def _answers(self, call: Call[Any]) -> Generator[Answer]:
-        connection = self._borrow()
+        waiter = Waiter()
+        connection = self._pool().join(waiter)
         try:
-            with Job(connection, call, self._name, lambda: None) as job:
+            with Job(connection, call, self._name, waiter.wake) as job:
                 while not job.done:
+                    if not connection.is_usable:  # after a fork, or Ctrl-C in a thread that shared it
+                        connection = self._pool().join(waiter)
+                        job.move_to(connection)
+                    waiter.has_news = False
                     if answer := job.step():
                         yield answer
                     elif not job.done:
-                        zmq.zmq_poll([(connection.socket, 1)], int(TICK * 1000))
-                        connection.receive()
-                        connection.tend()
-        except (UmekomiError, GeneratorExit):
-            self._idle.append(connection)
-            raise
-        except BaseException:
-            connection.close()  # Ctrl-C may have come between two frames of a reply.
-            raise
-        self._idle.append(connection)
+                        connection.wait(waiter)
+        finally:
+            connection.users.discard(waiter)
 
-    def _borrow(self) -> Connection:
-        while True:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                return Connection(self._peer)
-            if connection.pid == os.getpid():
-                return connection
+    def _pool(self) -> Pool:
+        pid = os.getpid()
+        return self._pools.get(pid) or self._pools.setdefault(pid, Pool(self._peer))

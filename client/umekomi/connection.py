@@ -6,6 +6,7 @@ doesn't hold. That one exchange tells a slow server from a dead one and finds th
 
 from __future__ import annotations
 
+import errno
 import functools
 import itertools
 import os
@@ -72,6 +73,10 @@ def _context(pid: int) -> zmq.Context[Any]:
     return context
 
 
+def out_of_files() -> UnreachableError:
+    return UnreachableError("this process may open no more files or sockets; share one client, or raise `ulimit -n`")
+
+
 class Connection:
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -85,6 +90,11 @@ class Connection:
         self._refusals = 0
         self._open()
 
+    @property
+    def is_usable(self) -> bool:
+        """A socket doesn't survive a fork."""
+        return self.pid == os.getpid() and not self.socket.closed
+
     def submit(self, ticket: Ticket) -> None:
         if not self._sent and not self._unsent:
             self._tended = self._pinged = time.monotonic()
@@ -92,9 +102,11 @@ class Connection:
         self._send(ticket)
 
     def cancel(self, tickets: list[Ticket]) -> None:
+        if not self.is_usable:
+            return
         ids = [ticket.id for ticket in tickets if self._sent.pop(ticket.id, None)]
         self._unsent = [ticket for ticket in self._unsent if ticket not in tickets]
-        if ids and not self.socket.closed:
+        if ids:
             self._send_ids(messages.CANCEL, ids)
         if not (self._sent or self._unsent or self._monitor.closed):
             self._stop_monitor()
@@ -142,15 +154,27 @@ class Connection:
             ticket.wake()
 
     def close(self) -> None:
-        if self.pid == os.getpid() and not self.socket.closed:
+        self._close_socket()
+
+    def __del__(self) -> None:
+        if hasattr(self, "socket"):
+            self.close()
+
+    def _close_socket(self) -> None:
+        if self.is_usable:
             self._stop_monitor()
             self.socket.close()
 
-    __del__ = close
-
     def _open(self) -> None:
+        try:
+            self._connect(_context(self.pid).socket(zmq.DEALER))
+        except zmq.ZMQError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise out_of_files() from None
+            raise
+
+    def _connect(self, socket: zmq.Socket[Any]) -> None:
         address = self.peer.address
-        socket = _context(self.pid).socket(zmq.DEALER)
         socket.linger = 0
         socket.sndhwm = socket.rcvhwm = 0  # Each call bounds what it has in flight.
         socket.ipv6 = address.is_ipv6
@@ -159,7 +183,7 @@ class Connection:
             socket.curve_publickey = zmq.curve_public(z85.encode(address.key[32:]))
         events = _REFUSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         self._monitor = socket.get_monitor_socket(events, f"inproc://{os.urandom(8).hex()}")
-        self.socket = socket
+        self.socket: Any = socket
         try:
             socket.connect(f"tcp://{address}")
         except zmq.ZMQError:
@@ -173,7 +197,7 @@ class Connection:
             self._monitor.close()
 
     def _renew(self) -> None:
-        self.close()
+        self._close_socket()
         self._open()
         self._unsent[:0], self._sent = self._sent.values(), {}
 
@@ -226,7 +250,8 @@ class Connection:
         if reply.kind == messages.ERROR:
             ticket.error = unpack_error(msgpack.unpackb(reply.body))
         else:
-            ticket.reply, ticket.frames = reply, frames
+            ticket.frames = frames
+            ticket.reply = reply  # last, as another thread takes it for the sign that all has come
         ticket.wake()
         self._renew_at = _RENEW_AFTER
         if self._unsent:

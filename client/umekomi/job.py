@@ -40,6 +40,13 @@ class Job:
     def done(self) -> bool:
         return self._all_sent and not self._flying and self._input_failure is None
 
+    def move_to(self, connection: Connection) -> None:
+        """Ask again, on another connection, for all that has not been answered."""
+        self._connection = connection
+        for _, ticket in self._flying:
+            if not (ticket.reply or ticket.error):
+                connection.submit(ticket)
+
     def step(self) -> Answer | None:
         """The next answer if it has come. Otherwise None: the driver then waits, unless the job is done."""
         if not (self._call.lazy and self._has_news):  # A lazy source may block, and must not hold back an answer.
