@@ -105,8 +105,9 @@ def test_after_a_timeout_or_ctrl_c_the_work_is_dropped_and_no_late_reply_strays(
     assert client.status()["queues"]["held_bytes"] == 0
 
 
-def test_ctrl_c_in_one_thread_spoils_no_call_that_shares_its_connection(tiny, victim, client):
+def test_ctrl_c_in_one_thread_spoils_no_call_that_shares_its_connection(tiny, victim, client, monkeypatch):
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(os, "sysconf", lambda _: 256)  # the limit of open files on macOS
 
     def interrupt():
         wait_for(lambda: queued(client) == 25)

@@ -120,7 +120,8 @@ class _Pump:
         self._unwatch()  # Tending may replace the socket.
         if self._waiting:
             self.connection.receive()
-            self.connection.tend()
+            if self.connection.needs_tending:
+                self.connection.tend()
             self._watch()
             self.connection.receive()
             for woken in self._waiting:  # Each call looks at its own timeout.

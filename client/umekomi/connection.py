@@ -88,12 +88,13 @@ class Connection:
         self._silence = 0.0
         self._renew_at = _RENEW_AFTER
         self._refusals = 0
+        self.is_open = False  # Asking the socket would cost a call into ZeroMQ each time.
         self._open()
 
     @property
     def is_usable(self) -> bool:
         """A socket doesn't survive a fork."""
-        return self.pid == os.getpid() and not self.socket.closed
+        return self.pid == os.getpid() and self.is_open
 
     def submit(self, ticket: Ticket) -> None:
         if not self._sent and not self._unsent:
@@ -125,10 +126,12 @@ class Connection:
             except (ProtocolError, ModelChangedError) as error:
                 self.fail_all(error)
 
+    @property
+    def needs_tending(self) -> bool:
+        return time.monotonic() - self._tended >= TICK / 2
+
     def tend(self) -> None:
         now = time.monotonic()
-        if now - self._tended < TICK / 2:
-            return
         # Only time spent listening counts, so a laptop's sleep or a paused stream is not the server's silence.
         self._silence += min(now - self._tended, 5 * TICK)
         self._tended = now
@@ -163,6 +166,7 @@ class Connection:
     def _close_socket(self) -> None:
         if self.is_usable:
             self._stop_monitor()
+            self.is_open = False
             self.socket.close()
 
     def _open(self) -> None:
@@ -184,6 +188,7 @@ class Connection:
         events = _REFUSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         self._monitor = socket.get_monitor_socket(events, f"inproc://{os.urandom(8).hex()}")
         self.socket: Any = socket
+        self.is_open = True
         try:
             socket.connect(f"tcp://{address}")
         except zmq.ZMQError:

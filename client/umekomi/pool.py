@@ -18,7 +18,11 @@ import zmq
 
 from umekomi.connection import TICK, Connection, Peer, Ticket, out_of_files
 
-_MOST_CONNECTIONS = 8
+
+def _connection_limit() -> int:
+    """Sharing a connection is slower, so there are as many as fit in about a quarter of the descriptors."""
+    descriptors = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 256
+    return min(max(descriptors // 32, 2), 128)
 
 
 class Waiter:
@@ -61,7 +65,7 @@ class SharedConnection(Connection):
     def submit(self, ticket: Ticket) -> None:
         if self.pid == os.getpid():
             with self._lock:
-                if not self.socket.closed:
+                if self.is_open:
                     super().submit(ticket)
                     self._receive_for_listener()
 
@@ -74,7 +78,7 @@ class SharedConnection(Connection):
     def receive(self) -> None:
         if self.pid == os.getpid():
             with self._lock:
-                if self.socket.closed or self._is_receiving:
+                if not self.is_open or self._is_receiving:
                     return
                 try:
                     self._is_receiving = True
@@ -109,11 +113,12 @@ class SharedConnection(Connection):
 
     def _wait_once(self, waiter: Waiter, seconds: float) -> None:
         with self._lock:
-            if not self._listener and not self.socket.closed:
+            if not self._listener and self.is_open:
                 self.receive()
-                self.tend()
-                self.receive()
-            if waiter.has_news or self.socket.closed:
+                if self.needs_tending:
+                    self.tend()
+                    self.receive()
+            if waiter.has_news or not self.is_open:
                 return
             if self._listener:
                 bell = waiter.bell = queue.SimpleQueue()
@@ -129,7 +134,7 @@ class SharedConnection(Connection):
                 self._sleepers.remove(waiter)
             else:
                 self._listener = None
-                if not waiter.alarm and not self.socket.closed:
+                if not waiter.alarm and self.is_open:
                     self._alarm[0].recv(1)
             waiter.bell = waiter.alarm = None
 
@@ -144,15 +149,18 @@ class Pool:
 
     def __init__(self, peer: Peer) -> None:
         self._peer, self._lock = peer, threading.RLock()
+        self._limit = _connection_limit()
         self.connections: list[SharedConnection] = []
 
     def join(self, waiter: Waiter) -> SharedConnection:
         """The least used connection. The waiter is among its users until the caller removes it."""
         with self._lock:
-            self.connections = [one for one in self.connections if not one.socket.closed]
-            chosen = min(self.connections, key=lambda one: len(one.users), default=None)
-            if chosen is None or (chosen.users and len(self.connections) < _MOST_CONNECTIONS):
-                self.connections.append(chosen := SharedConnection(self._peer))
+            chosen = next((one for one in self.connections if not one.users and one.is_open), None)
+            if chosen is None:
+                self.connections = [one for one in self.connections if one.is_open]
+                if len(self.connections) < self._limit:
+                    self.connections.append(SharedConnection(self._peer))
+                chosen = min(self.connections, key=lambda one: len(one.users))
             chosen.users.add(waiter)
             return chosen
 
