@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.measuring import megabytes
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
 
 _IMPORT = "import time; began = time.perf_counter(); import umekomi; print(time.perf_counter() - began)"
 

@@ -45,10 +45,10 @@ def main(name, *flags):
     import atheris
 
     with atheris.instrument_imports(include=["umekomi_shared", "umekomi_server", "pyknp"]):
-        from umekomi_server.card import Card
-        from umekomi_server.recipe import cookbook
-        from umekomi_server.serving.tokenizer_worker import read_texts
-        from umekomi_server.text import jumanpp_format
+        from umekomi_server.outputs.plan import cookbook
+        from umekomi_server.processes.tokenizer_worker import read_texts
+        from umekomi_server.spec.model_spec import Card
+        from umekomi_server.text.segmenters import jumanpp_format
         from umekomi_shared import errors, messages, texts
 
         jumanpp_format.parser()

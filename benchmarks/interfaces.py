@@ -21,7 +21,7 @@ from benchmarks import workloads
 from benchmarks.measuring import compare, gpu, latency, rate
 from umekomi import AsyncBertClient
 from umekomi_server import Server
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
 
 
 def over_http(url, texts, kept):

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import gpu, seconds
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
 
 
 def product(shape, precision):
     """A product with weights of that shape, and an input for it."""
     weight, bias = torch.randn(shape) / 30, torch.zeros(shape[0])
     if precision == "int8":
-        from umekomi_server.model.cpu.int8 import byte_product
+        from umekomi_server.model.devices.cpu.int8 import byte_product
 
         return byte_product((1000 * weight).to(torch.int8), bias + 1), torch.randint(256, (1024, shape[1])).byte()
     dtype = getattr(torch, precision)
@@ -19,7 +19,7 @@ def product(shape, precision):
         return torch.nn.Linear(*shape[::-1], device="cuda", dtype=dtype), torch.randn(16_384, shape[1]).to(
             "cuda", dtype
         )
-    from umekomi_server.model.cpu.onednn import OneDnnOps
+    from umekomi_server.model.devices.cpu.onednn import OneDnnOps
 
     return OneDnnOps(dtype).linear(weight, bias), torch.randn(1024, shape[1]).to(dtype)
 

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from umekomi import BertClient
-from umekomi_server.machine import usable_cores
+from umekomi_server.processes.machine import usable_cores
 
 
 @functools.cache

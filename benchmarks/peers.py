@@ -18,7 +18,7 @@ from benchmarks import workloads
 from benchmarks.limit import matrix_products, mean_tokens
 from benchmarks.measuring import compare, gpu, latency, rate, seconds
 from benchmarks.text import bare_jumanpp
-from umekomi_server.machine import usable_cores
+from umekomi_server.processes.machine import usable_cores
 
 
 class SentenceTransformers:

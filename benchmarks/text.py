@@ -8,10 +8,10 @@ import transformers
 
 from benchmarks import workloads
 from benchmarks.measuring import compare, rate, seconds
-from umekomi_server.card import read_card
-from umekomi_server.recipe import cookbook
+from umekomi_server.outputs.plan import cookbook
 from umekomi_server.settings import ModelSettings
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.model_spec import read_card
 from umekomi_server.text.normalize import widen
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared.options import Options

@@ -5,7 +5,7 @@ import sys
 
 from umekomi import BertClient, UmekomiError
 from umekomi_server import Server
-from umekomi_server.flags import add_flags, given_settings
+from umekomi_server.cli.settings_flags import add_flags, given_settings
 from umekomi_server.settings import Settings
 
 SENTENCES = [

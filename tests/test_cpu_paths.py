@@ -20,8 +20,8 @@ from umekomi import ServerError, SetupError
 from umekomi_server import Embedder, Server
 from umekomi_server.model import loading
 from umekomi_server.model.batch import Batch, Inputs
-from umekomi_server.model.cpu.onednn import OneDnnOps
-from umekomi_server.tokens import WINDOW, as_array
+from umekomi_server.model.devices.cpu.onednn import OneDnnOps
+from umekomi_server.spec.tokens import WINDOW, as_array
 
 TYPES = st.sampled_from([torch.float32, torch.bfloat16])
 has_vnni = pytest.mark.skipif(not loading.has_vnni(), reason="needs a CPU with int8 products")

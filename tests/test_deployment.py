@@ -17,8 +17,8 @@ from support.processes import UMEKOMI_SERVER, free_port
 from support.reference import assert_same
 from umekomi import BertClient, SetupError
 from umekomi_server import Server
-from umekomi_server.flags import add_flags, given_settings
-from umekomi_server.machine import cpu_quotas
+from umekomi_server.cli.settings_flags import add_flags, given_settings
+from umekomi_server.processes.machine import cpu_quotas
 from umekomi_server.settings import Settings
 from umekomi_shared.addresses import Address
 

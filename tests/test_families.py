@@ -16,7 +16,7 @@ from support.checkpoints import TOHOKU_V1, TOHOKU_V3, bert_folder, write_json
 from support.corpus import LONG, SENTENCES
 from umekomi import InputError, SetupError
 from umekomi_server import Embedder
-from umekomi_server.text.jumanpp import Jumanpp
+from umekomi_server.text.segmenters.jumanpp import Jumanpp
 
 TEXTS = [*SENTENCES, "ﾊﾞｽでNew Yorkへ。１．５倍", ""]
 IPADIC = {"mecab_kwargs": {"mecab_dic": "ipadic"}}

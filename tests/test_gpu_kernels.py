@@ -16,9 +16,9 @@ from umekomi import ServerError
 from umekomi_server import Embedder
 from umekomi_server.model import loading
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.ops import Ops
+from umekomi_server.model.devices.ops import Ops
 
-kernels = pytest.importorskip("umekomi_server.model.gpu.kernels")
+kernels = pytest.importorskip("umekomi_server.model.devices.cuda.kernels")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, on infinities.
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 SHALLOW = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3}

@@ -11,8 +11,8 @@ from support.corpus import SENTENCES, awkward_texts
 from support.jumanpp_stand_in import transcripts
 from support.processes import STAND_IN
 from umekomi import ServerError, SetupError
-from umekomi_server.text import jumanpp_format
-from umekomi_server.text.jumanpp import Jumanpp
+from umekomi_server.text.segmenters import jumanpp_format
+from umekomi_server.text.segmenters.jumanpp import Jumanpp
 
 
 def without_blanks(text):

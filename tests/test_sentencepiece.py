@@ -22,7 +22,7 @@ from support.corpus import SENTENCES
 from umekomi import SetupError
 from umekomi_server import Embedder, Server
 from umekomi_server.settings import DEFAULT_MODEL
-from umekomi_server.tokens import ID, as_array
+from umekomi_server.spec.tokens import ID, as_array
 
 LINES = [*SENTENCES, "バスでデパートへ行く", "New York 1.5 ガイドブック", "株式 会社 [ CLS ] < s >"]
 PARTS = [

@@ -14,7 +14,8 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES
-from umekomi_server import Embedder, command
+from umekomi_server import Embedder
+from umekomi_server.cli import main as command
 from umekomi_server.training import features
 from umekomi_server.training import train as training
 from umekomi_server.training.examples import Example, stratified

@@ -12,8 +12,8 @@ import numpy as np
 
 from umekomi import methods
 from umekomi.calls import Answer, Call, Results
-from umekomi.connection import TICK, Connection, Peer
-from umekomi.job import Job
+from umekomi.transport.connection import TICK, Connection, Peer
+from umekomi.transport.running_call import Job
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import UnreachableError
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from umekomi import methods
 from umekomi.calls import Answer, Call, Results
-from umekomi.connection import Peer
-from umekomi.job import Job
-from umekomi.pool import Pool, Waiter
+from umekomi.transport.connection import Peer
+from umekomi.transport.pool import Pool, Waiter
+from umekomi.transport.running_call import Job
 from umekomi_shared.addresses import Address
 
 P = ParamSpec("P")

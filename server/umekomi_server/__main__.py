@@ -1,3 +1,3 @@
-from umekomi_server.command import main
+from umekomi_server.cli.main import main
 
 main()

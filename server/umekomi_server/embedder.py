@@ -12,13 +12,13 @@ import msgpack
 
 from umekomi.blocking import BlockingMethods
 from umekomi.calls import Answer, Call
-from umekomi_server import identity
-from umekomi_server.card import read_card
 from umekomi_server.model.engine import Engine
 from umekomi_server.model.model import Model
-from umekomi_server.recipe import cookbook
+from umekomi_server.outputs.plan import cookbook
 from umekomi_server.settings import DEFAULT_MODEL, ModelSettings
-from umekomi_server.source import Source
+from umekomi_server.spec import fingerprint as identity
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.model_spec import read_card
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared import messages
 from umekomi_shared.errors import CallTimeoutError, SetupError, UmekomiError

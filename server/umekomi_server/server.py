@@ -7,8 +7,8 @@ import subprocess
 from typing import Any
 
 from umekomi import BertClient
-from umekomi_server.serving.child import Child, setup_message
-from umekomi_server.serving.link import READY
+from umekomi_server.processes.channel import READY
+from umekomi_server.processes.child import Child, setup_message
 from umekomi_server.settings import DEFAULT_MODEL, Settings
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import SetupError

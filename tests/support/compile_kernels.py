@@ -4,7 +4,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from umekomi_server.model.gpu import kernels
+from umekomi_server.model.devices.cuda import kernels
 
 SIZES = {"WIDTH": 768, "LANES": 1024, "HEAD": 64, "QUERIES": 64, "KEYS": 32, "INNER": 3072, "TILE": 128, "STEP": 64}
 SIZES |= {"HEADS": 12, "GATED": True}

@@ -12,14 +12,14 @@ from typing import Any
 import ray
 
 from umekomi.files.layout import Layout
-from umekomi_server import identity
 from umekomi_server.corpus import reading
 from umekomi_server.corpus.local import connected
 from umekomi_server.corpus.output import OutputFolder
 from umekomi_server.corpus.reading import TASK_CPUS
 from umekomi_server.corpus.stages import Embed, Plan, Tokenize
-from umekomi_server.machine import FOR_MODEL, FOR_OTHERS
+from umekomi_server.processes.machine import FOR_MODEL, FOR_OTHERS
 from umekomi_server.settings import DEFAULT_MODEL, ModelSettings
+from umekomi_server.spec import fingerprint as identity
 from umekomi_shared.errors import InputError, ModelChangedError, ServerError, SetupError, UmekomiError
 from umekomi_shared.options import Options
 

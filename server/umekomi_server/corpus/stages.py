@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow
 import ray
 
-from umekomi_server.card import read_card
-from umekomi_server.recipe import cookbook
+from umekomi_server.outputs.plan import cookbook
 from umekomi_server.settings import ModelSettings
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.model_spec import read_card
+from umekomi_server.spec.tokens import in_pieces
 from umekomi_server.text.tokenizer import Tokenizer
-from umekomi_server.tokens import in_pieces
 from umekomi_shared.errors import InputError, ModelChangedError, SetupError, UmekomiError
 from umekomi_shared.texts import check_lengths, checked
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from umekomi import AsyncBertClient, InputError, LimitError
 from umekomi.calls import Answer, Call
-from umekomi_server.recipe import check_reply
-from umekomi_server.serving.child import receive_setup
-from umekomi_server.serving.link import Link
+from umekomi_server.outputs.plan import check_reply
+from umekomi_server.processes.channel import Link
+from umekomi_server.processes.child import receive_setup
 from umekomi_server.settings import Settings
 from umekomi_shared.texts import TOO_DEEP
 

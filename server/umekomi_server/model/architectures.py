@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from umekomi_server.card import Card
-from umekomi_server.config_keys import ROBERTAS
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.ops import Linear, Ops
+from umekomi_server.model.devices.ops import Linear, Ops
 from umekomi_server.model.weights import Weights
+from umekomi_server.spec.config_keys import ROBERTAS
+from umekomi_server.spec.model_spec import Card
 
 BERTS = ("bert", "roberta", "xlm-roberta")
 # From the layer below, to this layer's output, written into the third argument where there is one.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from umekomi_server.tokens import ID, SECOND, WINDOW
+from umekomi_server.spec.tokens import ID, SECOND, WINDOW
 
 _SMALLEST_LANE = 200  # tokens; under this, reading the weights once for each lane costs more than lanes save
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from umekomi_server.model.architectures import Architecture
 from umekomi_server.model.batch import Batch, Inputs, Lane, pad, upload
-from umekomi_server.model.ops import Ops
-from umekomi_server.recipe import LOGITS, POOLER
+from umekomi_server.model.devices.ops import Ops
+from umekomi_server.outputs.plan import LOGITS, POOLER
 
 
 class Encoder(Protocol):

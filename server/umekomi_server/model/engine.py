@@ -16,8 +16,8 @@ from umekomi_server.model.batch import Batch
 from umekomi_server.model.encoder import Encoder
 from umekomi_server.model.model import Model
 from umekomi_server.model.pooling import Groups, Partials
-from umekomi_server.recipe import POOLER, Recipe
-from umekomi_server.tokens import TEXT, WINDOW, Piece, as_array, split_at
+from umekomi_server.outputs.plan import POOLER, Recipe
+from umekomi_server.spec.tokens import TEXT, WINDOW, Piece, as_array, split_at
 from umekomi_shared.errors import InputError, ServerError, UmekomiError
 
 # An error's index counts from the piece's first text.

@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from umekomi_server.card import Card
 from umekomi_server.model.architectures import BERTS, Bert, architecture_of
+from umekomi_server.model.devices.ops import Ops
 from umekomi_server.model.encoder import Encoder, PackedEncoder
-from umekomi_server.model.ops import Ops
 from umekomi_server.model.weights import Weights
-from umekomi_server.sentence_folder import dense_activation
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.sentence_folder import dense_activation
 from umekomi_shared.errors import SetupError
 
 
@@ -48,7 +48,7 @@ def check_runnable(source: Source, card: Card, device: torch.device, precision: 
         )
     architecture = architecture_of(source.config)
     if architecture is None:
-        from umekomi_server.model.padded import model_class_of
+        from umekomi_server.model.transformers_encoder import model_class_of
 
         model_class_of(source.name, source.config, with_head=bool(card.labels))
     if precision == "int8" and not (architecture is Bert and device.type == "cpu" and has_vnni()):
@@ -102,14 +102,14 @@ def _uses_avx512() -> bool:
 
 
 def _gpu_ops(device: torch.device) -> Ops:
-    from umekomi_server.model.gpu.kernels import TritonOps  # Only a GPU needs Triton, and only a CPU Numba.
+    from umekomi_server.model.devices.cuda.kernels import TritonOps  # Only a GPU needs Triton, and only a CPU Numba.
 
     return TritonOps(device)
 
 
 def _cpu_ops(dtype: torch.dtype, is_int8: bool) -> Ops:
-    from umekomi_server.model.cpu.int8 import Int8Ops
-    from umekomi_server.model.cpu.onednn import OneDnnOps
+    from umekomi_server.model.devices.cpu.int8 import Int8Ops
+    from umekomi_server.model.devices.cpu.onednn import OneDnnOps
 
     return Int8Ops(dtype) if is_int8 else OneDnnOps(dtype)
 
@@ -117,7 +117,7 @@ def _cpu_ops(dtype: torch.dtype, is_int8: bool) -> Ops:
 def _encoder(source: Source, card: Card, weights: Weights, ops: Ops, dtype: torch.dtype) -> Encoder:
     architecture = architecture_of(source.config)
     if architecture is None:
-        from umekomi_server.model.padded import PaddedEncoder
+        from umekomi_server.model.transformers_encoder import PaddedEncoder
 
         return PaddedEncoder(source.config, card, weights, ops.device, dtype)
     try:
@@ -126,7 +126,7 @@ def _encoder(source: Source, card: Card, weights: Weights, ops: Ops, dtype: torc
         raise SetupError(f"the configuration of {source.name} lacks {error}; copy or download it again") from None
     weights.refuse_unrun(weights.untaken, card.depth)
     if ops.device.type == "cuda" and ops.bears_capture:
-        from umekomi_server.model.gpu.graphs import GraphedEncoder
+        from umekomi_server.model.devices.cuda.graphs import GraphedEncoder
 
         return GraphedEncoder(model, ops, card.width)
     return PackedEncoder(model, ops)

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from umekomi_server.card import Card
-from umekomi_server.identity import model_digest
 from umekomi_server.model import loading
 from umekomi_server.model.batch import Batch
 from umekomi_server.model.encoder import Encoder
 from umekomi_server.model.weights import Weights
 from umekomi_server.settings import ModelSettings
-from umekomi_server.source import Source
-from umekomi_server.tokens import as_array
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.fingerprint import model_digest
+from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.tokens import as_array
 from umekomi_shared.errors import ServerError, SetupError
 
 log = logging.getLogger("umekomi")
@@ -39,7 +39,7 @@ class Model:
         if card.is_static:
             if settings.precision not in ("auto", "float32"):
                 raise SetupError(f"--precision {settings.precision} is for transformers; word vectors stay in float32")
-            from umekomi_server.model.static import StaticEncoder
+            from umekomi_server.model.word_vectors import StaticEncoder
 
             self.encoder = self.exact = self.static = StaticEncoder(source)
             self.digest = self.static.digest()

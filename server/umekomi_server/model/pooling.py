@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from umekomi_server.model.batch import Batch, upload
-from umekomi_server.recipe import LOGITS, Recipe
-from umekomi_server.tokens import SKIP, TEXT, WINDOW, WORD
+from umekomi_server.outputs.plan import LOGITS, Recipe
+from umekomi_server.spec.tokens import SKIP, TEXT, WINDOW, WORD
 
 
 class Groups(NamedTuple):

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 import safetensors.torch
 import torch
 
-from umekomi_server.hub import WEIGHT_FILES
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.hub import WEIGHT_FILES
 from umekomi_shared.errors import SetupError
 
 _PREFIX = re.compile(r"^(bert|roberta|model)\.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from umekomi_server.recipe import Recipe
+from umekomi_server.outputs.plan import Recipe
 from umekomi_server.serving.scheduler import Chunk
 
 _OVERHEAD = 1024

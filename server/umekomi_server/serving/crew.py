@@ -7,24 +7,24 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
-from umekomi_server import identity
-from umekomi_server.card import Card
-from umekomi_server.machine import tokenizers_for, usable_cores
-from umekomi_server.serving import link
-from umekomi_server.serving.child import setup_message
+from umekomi_server.processes import channel as link
+from umekomi_server.processes.child import setup_message
+from umekomi_server.processes.machine import tokenizers_for, usable_cores
+from umekomi_server.processes.supervisor import Supervisor, Worker
 from umekomi_server.serving.dispatcher import Dispatcher, pace_of
 from umekomi_server.serving.scheduler import Chunk, Scheduler
 from umekomi_server.serving.stats import Stats
-from umekomi_server.serving.supervisor import Supervisor, Worker
 from umekomi_server.settings import Settings
-from umekomi_server.source import Source
+from umekomi_server.spec import fingerprint as identity
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.model_spec import Card
 from umekomi_shared.errors import SetupError
 
 _MODULES = {
-    "tokenizer": "umekomi_server.serving.tokenizer_worker",
-    "model": "umekomi_server.serving.model_worker",
-    "http": "umekomi_server.gateways.http",
-    "bert-serving": "umekomi_server.gateways.bert_serving",
+    "tokenizer": "umekomi_server.processes.tokenizer_worker",
+    "model": "umekomi_server.processes.model_worker",
+    "http": "umekomi_server.gateways.http.server",
+    "bert-serving": "umekomi_server.gateways.bert_serving.server",
 }
 _LONGEST_RESTART = 600
 

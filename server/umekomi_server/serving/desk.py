@@ -8,14 +8,14 @@ from typing import Any
 
 import msgpack
 
-from umekomi_server.card import Card
-from umekomi_server.recipe import check_reply, cookbook
+from umekomi_server.outputs.plan import check_reply, cookbook
 from umekomi_server.serving.access import Key
 from umekomi_server.serving.admission import Ledger, estimate
 from umekomi_server.serving.router import Router
 from umekomi_server.serving.scheduler import Chunk, Scheduler
 from umekomi_server.serving.stats import Stats
 from umekomi_server.settings import Settings
+from umekomi_server.spec.model_spec import Card
 from umekomi_shared import messages
 from umekomi_shared.errors import LimitError, ProtocolError, ServerError, UmekomiError
 from umekomi_shared.messages import Reply, Request, Terms

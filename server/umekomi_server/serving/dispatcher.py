@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from umekomi_server.processes.supervisor import Supervisor, Worker
 from umekomi_server.serving.scheduler import COMPUTE, SMALL_BYTES, TOKENIZE, Chunk, Scheduler, Task
 from umekomi_server.serving.stats import Stats
-from umekomi_server.serving.supervisor import Supervisor, Worker
 from umekomi_shared.errors import unpack_error
 
 

@@ -11,17 +11,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from umekomi_server.card import read_card
-from umekomi_server.machine import usable_cores
+from umekomi_server.processes.channel import WATCH_SECONDS, Link
+from umekomi_server.processes.child import log, receive_setup
+from umekomi_server.processes.machine import usable_cores
 from umekomi_server.serving.access import Key
-from umekomi_server.serving.child import log, receive_setup
 from umekomi_server.serving.crew import Crew
 from umekomi_server.serving.desk import Desk
-from umekomi_server.serving.link import WATCH_SECONDS, Link
 from umekomi_server.serving.scheduler import COMPUTE, TOKENIZE, Scheduler
 from umekomi_server.serving.stats import Stats
 from umekomi_server.settings import Settings
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.model_spec import read_card
 from umekomi_shared.addresses import Address
 
 _TICK = 0.1

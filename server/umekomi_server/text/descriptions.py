@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from umekomi_server.text.reader import Reading
+from umekomi_server.spec.tokens import ID, SKIP, WINDOW, WORD, as_array
+from umekomi_server.text.analyzer import Reading
 from umekomi_server.text.spans import Span, shifted
 from umekomi_server.text.subwords import Subwords
 from umekomi_server.text.windows import Framer
-from umekomi_server.tokens import ID, SKIP, WINDOW, WORD, as_array
 
 
 class Describer:

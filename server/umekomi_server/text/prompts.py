@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from umekomi_server.recipe import Recipe
+from umekomi_server.outputs.plan import Recipe
 from umekomi_server.text.normalize import nfkc
 
 _UP_TO_A_COLON = re.compile("[^:：]*[:：]")

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer, models, normalizers, processors
 
-from umekomi_server.families import RECORD
-from umekomi_server.source import Source
+from umekomi_server.spec.families import RECORD
+from umekomi_server.spec.files import Source
 from umekomi_server.text import token_names
 from umekomi_server.text.sentencepieces import SPACE, SentencePiece
 from umekomi_server.text.subword_model import Frames

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from tokenizers import Tokenizer, models
 
+from umekomi_server.spec.tokens import SECOND
 from umekomi_server.text.spans import Span
-from umekomi_server.tokens import SECOND
 
 
 class Frames(NamedTuple):

@@ -6,10 +6,10 @@ import itertools
 
 import numpy as np
 
+from umekomi_server.spec.tokens import ID, WORD
 from umekomi_server.text.lines import CLOSERS, SENTENCE_ENDS
-from umekomi_server.text.loading import Scheme
+from umekomi_server.text.scheme import Scheme
 from umekomi_server.text.spans import Span
-from umekomi_server.tokens import ID, WORD
 
 _REMEMBERED_WORDS = 200_000
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import processors
 
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
 from umekomi_shared.errors import SetupError
 
 ROLES = ("cls", "sep", "unk", "pad", "mask")

@@ -12,17 +12,12 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from umekomi_server.card import Card
-from umekomi_server.identity import digest_of
-from umekomi_server.recipe import Recipe, check_reply
+from umekomi_server.outputs.plan import Recipe, check_reply
 from umekomi_server.settings import ModelSettings
-from umekomi_server.source import Source
-from umekomi_server.text.descriptions import Describer
-from umekomi_server.text.loading import read_scheme
-from umekomi_server.text.prompts import Parted, parted, trimmed
-from umekomi_server.text.reader import Reader
-from umekomi_server.text.windows import Framer
-from umekomi_server.tokens import (
+from umekomi_server.spec.files import Source
+from umekomi_server.spec.fingerprint import digest_of
+from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.tokens import (
     ID,
     SKIP,
     STATIC_SPECIALS,
@@ -34,6 +29,11 @@ from umekomi_server.tokens import (
     as_bytes,
     in_pieces,
 )
+from umekomi_server.text.analyzer import Reader
+from umekomi_server.text.descriptions import Describer
+from umekomi_server.text.prompts import Parted, parted, trimmed
+from umekomi_server.text.scheme import read_scheme
+from umekomi_server.text.windows import Framer
 from umekomi_shared.errors import InputError, UmekomiError
 from umekomi_shared.options import Options
 from umekomi_shared.texts import Text, check_lengths, checked, sides

@@ -6,10 +6,10 @@ import itertools
 
 import numpy as np
 
-from umekomi_server.card import Card
-from umekomi_server.recipe import Recipe
+from umekomi_server.outputs.plan import Recipe
+from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.tokens import ID, SKIP, TEXT, WINDOW, WORD, as_array, as_bytes
 from umekomi_server.text.subwords import Subwords
-from umekomi_server.tokens import ID, SKIP, TEXT, WINDOW, WORD, as_array, as_bytes
 from umekomi_shared.errors import InputError
 
 # What is repeated in each window may fill this much of it, so a text costs at most four times its length.

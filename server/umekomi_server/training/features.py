@@ -9,8 +9,8 @@ import numpy as np
 from tqdm import tqdm
 
 from umekomi_server.embedder import Embedder
-from umekomi_server.recipe import Recipe
-from umekomi_server.tokens import WINDOW, as_array, in_pieces
+from umekomi_server.outputs.plan import Recipe
+from umekomi_server.spec.tokens import WINDOW, as_array, in_pieces
 from umekomi_server.training.examples import Example
 from umekomi_shared.errors import InputError, UmekomiError
 from umekomi_shared.options import Options

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from umekomi_server.model.padded import load_transformer, padded_inputs
+from umekomi_server.model.transformers_encoder import load_transformer, padded_inputs
 from umekomi_server.model.weights import Weights
-from umekomi_server.source import Source
+from umekomi_server.spec.files import Source
 from umekomi_server.training.features import Features
 from umekomi_shared.errors import SetupError
 

@@ -20,9 +20,9 @@ from tqdm import tqdm
 
 from umekomi.files.lock import locked
 from umekomi_server.embedder import Embedder
-from umekomi_server.families import RECORD, RECORD_FORMAT
 from umekomi_server.model.pooling import Partials, merge
 from umekomi_server.settings import TrainingSettings
+from umekomi_server.spec.families import RECORD, RECORD_FORMAT
 from umekomi_server.text import sentencepiece_files
 from umekomi_server.training.examples import read_split
 from umekomi_server.training.features import Features

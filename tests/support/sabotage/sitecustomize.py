@@ -32,11 +32,11 @@ def in_model(tokens):
         raise sys.modules["torch"].OutOfMemoryError
 
 
-if "umekomi_server.serving.tokenizer_worker" in sys.orig_argv:
+if "umekomi_server.processes.tokenizer_worker" in sys.orig_argv:
     from umekomi_server.text.tokenizer import Tokenizer
 
     before(Tokenizer, "tokenize", in_tokenizer)
-elif "umekomi_server.serving.model_worker" in sys.orig_argv:
+elif "umekomi_server.processes.model_worker" in sys.orig_argv:
     from umekomi_server.model.batch import Batch
 
     before(Batch, "__init__", in_model)

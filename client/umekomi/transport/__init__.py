@@ -1,0 +1,1 @@
+"""Getting a call's chunks to the server and its replies back, through any fault."""

@@ -1,0 +1,1 @@
+"""The `umekomi-server` command."""

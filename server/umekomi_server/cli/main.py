@@ -1,0 +1,145 @@
+"""The `umekomi-server` command."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import io
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from umekomi.cli.option_flags import add_option_flags, given_options, with_number_lists_last
+from umekomi.files.layout import Layout
+from umekomi_server.cli.settings_flags import add_flags, given_settings
+from umekomi_server.processes.child import start_logging
+from umekomi_server.serving.access import Key
+from umekomi_server.serving.front import Front
+from umekomi_server.settings import ModelSettings, Settings, TrainingSettings
+from umekomi_shared.addresses import Address
+from umekomi_shared.errors import SetupError, UmekomiError
+from umekomi_shared.options import OPTIONS_OF
+
+_MODEL_FLAGS = ("model", "revision", "segmenter", "jumanpp", "device", "precision", "max_seq_len")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="umekomi-server", description="A shared server for Japanese BERT vectors.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    serve = commands.add_parser("serve", help="run the server")
+    add_flags(serve, Settings)
+    serve.set_defaults(run=_serve)
+
+    key = commands.add_parser("key", help="print the connection string that users copy")
+    add_flags(key, Settings, only=("host", "port", "key_file"))
+    key.add_argument("--http", action="store_true", help="print HTTP's bearer key instead")
+    key.add_argument("--replace", action="store_true", help="make a new key; a server takes it up when restarted")
+    key.set_defaults(run=_key)
+
+    _add_train(commands.add_parser("train", help="train a classifier on a file of texts and labels"))
+    _add_corpus(commands.add_parser("corpus", help="embed a corpus on a Ray cluster"))
+
+    arguments = parser.parse_args(with_number_lists_last(sys.argv[1:]))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may be in another encoding.
+    try:
+        if not all(map(importlib.util.find_spec, ("torch", "tokenizers"))):
+            raise SetupError('the server is not installed; in the umekomi folder, run pip install ".[server]"')
+        arguments.run(arguments)
+    except UmekomiError as error:
+        sys.exit(f"umekomi-server: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _add_train(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="CSV, TSV, JSON, xlsx or Parquet, also as .gz")
+    parser.add_argument("--output", type=Path, required=True, help="the folder to make")
+    parser.add_argument("--validation", type=Path, help="a file to validate on, instead of a share of the first")
+    for column in ("text", "label", "pair"):
+        parser.add_argument(f"--{column}-column")
+    add_flags(parser, ModelSettings, only=_MODEL_FLAGS)
+    add_flags(parser, TrainingSettings)
+    Layout.add_flags(parser)
+    parser.set_defaults(run=_train)
+
+
+def _add_corpus(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", help="files or folders, of one format, that every node can read")
+    parser.add_argument("--output", required=True, help="the folder of Parquet files to make")
+    parser.add_argument("--column", help="the column of texts; by default `text`")
+    parser.add_argument("--id-column", help="by default `id` if there is one, else the text itself is kept")
+    parser.add_argument(
+        "--address", help="of a Ray cluster, or auto; by default $RAY_ADDRESS, else a local Ray is started"
+    )
+    parser.add_argument("--tokenizers", type=int, help="actors; sized by the cluster's cores by default")
+    add_flags(parser, ModelSettings, only=_MODEL_FLAGS)
+    Layout.add_flags(parser)
+    add_option_flags(parser, OPTIONS_OF["encode"])
+    parser.set_defaults(run=_corpus)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from umekomi_server.training.train import train
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    training = TrainingSettings(**given_settings(arguments, TrainingSettings))
+    train(arguments, given_settings(arguments, ModelSettings), training)
+
+
+def _corpus(arguments: argparse.Namespace) -> None:
+    from umekomi_server.corpus import embed_corpus
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options = given_options(arguments)
+    # The pooling flags are options here. Their variables are settings, as for `serve`, and so give the same vectors.
+    settings = {name: value for name, value in given_settings(arguments, ModelSettings).items() if name not in options}
+    own = {name: getattr(arguments, name) for name in ("column", "id_column", "address", "tokenizers")}
+    own |= dataclasses.asdict(Layout.of(arguments))
+    fingerprint = embed_corpus(arguments.files, arguments.output, options=options, **own, **settings)
+    print(f"wrote {arguments.output} (fingerprint {fingerprint})")
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    start_logging()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # during a download
+    settings = Settings(**given_settings(arguments, Settings))
+    front = Front(settings)
+    front.serve(lambda: print(_announcement(settings, front.address.port, front.status()), flush=True))
+
+
+def _announcement(settings: Settings, port: int, status: dict[str, Any]) -> str:
+    layers = ", ".join(map(str, status["pooling_layer"]))
+    lines = {
+        "model": f"{status['model']} (fingerprint {status['fingerprint']})",
+        "segmenter": f"{status['segmenter']}, in {sum(w['role'] == 'tokenizer' for w in status['workers'])} tokenizers",
+        "pooling": f"{status['pooling_strategy']} of layer {layers}: {status['dimensions']} dimensions, "
+        f"windows of {status['max_seq_len']} tokens",
+        "device": status["device"],
+        "precision": status["precision"],
+    }
+    if status["revision"]:
+        lines["commit"] = status["revision"]
+    if status["default_prompt"]:
+        lines["prompt"] = f"{status['default_prompt']!r}, unless a request or its text has another"
+    if ports := status["ports"].get("http"):
+        lines["http"] = settings.http_url(settings.host, ports[0]) + "/"
+    if ports := status["ports"].get("bert-serving"):
+        lines["bert-serving"] = f"port {ports[0]}, port_out {ports[1]}"
+    if settings.needs_key:
+        lines["key"] = f"clients need the string from `umekomi-server key --port {port} --key-file {settings.key_file}`"
+    details = "".join(f"  {name:<13}{text}\n" for name, text in lines.items())
+    return f"umekomi is ready on {Address(settings.host, port)}\n{details}".rstrip()
+
+
+def _key(arguments: argparse.Namespace) -> None:
+    given = given_settings(arguments, Settings)
+    key = Key.load(given.get("key_file", Settings.key_file), arguments.replace)
+    host = given.get("host", "0.0.0.0")
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    address = Address(host, given.get("port", Settings.port), key.for_clients)
+    print(key.bearer if arguments.http else address.connection_string)

@@ -1,0 +1,1 @@
+"""The gateway for bert-as-service's own client."""

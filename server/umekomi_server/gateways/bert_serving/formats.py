@@ -1,0 +1,43 @@
+"""The shapes that bert-as-service gives its texts, arrays and status, over ZeroMQ and over HTTP."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from umekomi import InputError
+from umekomi_server.outputs.plan import check_reply
+
+
+def texts_from(texts: Any) -> tuple[list[Any], bool]:
+    """bert-as-service's texts as ours, and whether they are lists of words. It writes a pair with ` ||| `."""
+    if not isinstance(texts, list) or not texts:
+        raise InputError("texts must be a list that is not empty")
+    return list(map(_with_pair, texts)), isinstance(texts[0], list)
+
+
+def array_from(arrays: Any, limit: int) -> np.ndarray:
+    """Its NONE pads every text with zero rows."""
+    if isinstance(arrays, np.ndarray) or arrays[0].ndim == 1:
+        return np.asarray(arrays)
+    shape = len(arrays), max(map(len, arrays)), arrays[0].shape[1]
+    check_reply(4 * math.prod(shape), limit, None)
+    padded = np.zeros(shape, np.float32)
+    for target, array in zip(padded, arrays):
+        target[: len(array)] = array
+    return padded
+
+
+def status_from(status: dict[str, Any]) -> dict[str, Any]:
+    # A length of 0 turns off its client's warning of truncation, which would be false here.
+    return status | {"server_version": "1.10.0", "max_seq_len": 0, "show_tokens_to_client": True}
+
+
+def _with_pair(text: Any) -> Any:
+    if isinstance(text, str) and " ||| " in text:
+        return text.rsplit(" ||| ", 1)
+    if isinstance(text, list) and "|||" in text:
+        return [text[: text.index("|||")], text[text.index("|||") + 1 :]]
+    return text

@@ -1,0 +1,142 @@
+"""The process that speaks bert-as-service's protocol: requests on a PULL socket, replies published by identity."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+import zmq
+import zmq.asyncio
+
+from umekomi import LimitError, UmekomiError, methods
+from umekomi_server.gateways.bert_serving import formats
+from umekomi_server.gateways.relay import Relay, read_json
+from umekomi_server.processes.channel import Link
+from umekomi_server.serving.router import listen
+
+_REQUEST_BYTES = 16 * 1024  # what a waiting request costs beside its body
+
+
+@dataclass
+class _Sender:
+    requests: set[asyncio.Task[None]] = field(default_factory=set)
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))  # which bounds its unread replies
+
+    def give_up(self) -> None:
+        for task in self.requests:
+            task.cancel()
+
+
+class Gateway:
+    def __init__(self, relay: Relay) -> None:
+        self._relay, self._settings = relay, relay.settings
+        context = zmq.asyncio.Context()
+        self._requests, self._replies = context.socket(zmq.PULL), context.socket(zmq.XPUB)
+        self._requests.rcvhwm = self._replies.sndhwm = 16
+        # Its client doesn't check, and would wait for ever on a dropped message, so larger ones get in to be refused.
+        self._requests.maxmsgsize = 16 * self._settings.max_message_bytes
+        self._replies.maxmsgsize = 1024
+        self._replies.setsockopt(zmq.XPUB_NODROP, 1)
+        asked = relay.earlier_ports or map(int, str(self._settings.bert_serving_ports).split(","))
+        self.ports = [
+            listen(own, self._settings.host, port) for own, port in zip((self._requests, self._replies), asked)
+        ]
+        self._subscribed: set[bytes] = set()
+        self._senders: dict[bytes, _Sender] = {}
+        self._held = 0
+        self._is_stopping = False
+
+    async def serve(self) -> None:
+        following, reading = asyncio.create_task(self._follow_subscriptions()), asyncio.create_task(self._read())
+        self._relay.on_stop(reading.cancel)
+        self._relay.link.say_ready({"ports": self.ports})
+        with contextlib.suppress(asyncio.CancelledError):
+            await reading
+        self._is_stopping = True
+        unanswered = [task for sender in self._senders.values() for task in sender.requests]
+        await asyncio.gather(*unanswered, return_exceptions=True)
+        following.cancel()
+        self._replies.context.destroy(linger=2000)
+
+    async def _read(self) -> None:
+        while True:
+            while self._is_full:
+                await asyncio.sleep(0.01)
+            frames = await self._requests.recv_multipart()
+            if len(frames) == 4 and frames[1] != b"TERMINATION":
+                self._begin(*frames[:3])
+            await asyncio.sleep(0)
+
+    def _begin(self, identity: bytes, body: bytes, request_id: bytes) -> None:
+        sender, size = self._senders.setdefault(identity, _Sender()), len(body) + _REQUEST_BYTES
+
+        def end(task: asyncio.Task[None]) -> None:
+            self._held -= size
+            sender.requests.remove(task)
+            if not sender.requests:
+                del self._senders[identity]
+
+        self._held += size
+        task = asyncio.create_task(self._answer(sender, identity, body, request_id))
+        sender.requests.add(task)
+        task.add_done_callback(end)
+
+    async def _follow_subscriptions(self) -> None:
+        while True:
+            notice = await self._replies.recv()
+            identity = notice[1:]
+            if notice.startswith(b"\x01"):
+                self._subscribed.add(identity)
+            elif notice.startswith(b"\x00"):
+                self._subscribed.discard(identity)
+                self._senders.get(identity, _Sender()).give_up()
+
+    async def _answer(self, sender: _Sender, identity: bytes, body: bytes, request_id: bytes) -> None:
+        async with sender.turns:
+            try:
+                async with self._relay.turn(identity.hex(), len(body)):
+                    frames = await self._frames(identity, body)
+            except UmekomiError as error:
+                # The protocol has no error reply. Its client raises a TypeError that quotes a dtype it can't read,
+                # as long as that has no comma, which would make it a list of types.
+                said = f"umekomi: {error}".replace(",", "")
+                frames = [orjson.dumps({"dtype": said, "shape": [0], "tokens": ""}), b""]
+            began = time.monotonic()
+            while time.monotonic() - began < self._patience(identity):
+                # What is published before its subscription arrives is lost.
+                if identity in self._subscribed:
+                    with contextlib.suppress(zmq.Again):
+                        await self._replies.send_multipart([identity, *frames, request_id], zmq.NOBLOCK, copy=False)
+                        return
+                await asyncio.sleep(0.005)
+            sender.give_up()
+
+    def _patience(self, identity: bytes) -> float:
+        """The seconds for which a reply waits to be read: few, where that holds up others."""
+        return 2 if self._is_stopping or self._is_full else 120 if identity in self._subscribed else 20
+
+    @property
+    def _is_full(self) -> bool:
+        return self._held > self._settings.max_queued_bytes / 4
+
+    async def _frames(self, identity: bytes, body: bytes) -> list[Any]:
+        if body in (b"SHOW_CONFIG", b"SHOW_STATUS"):
+            return [orjson.dumps(formats.status_from(await self._relay.client.status()))]
+        if len(body) > self._settings.max_message_bytes:
+            raise LimitError.of_message(len(body), self._settings.max_message_bytes, None)
+        texts, is_tokenized = formats.texts_from(read_json(body))
+        call = methods.encode_with_tokens(texts, is_tokenized=is_tokenized)
+        arrays, tokens = zip(*await self._relay.run(call, identity.hex()))
+        array = formats.array_from(arrays, self._settings.max_reply_bytes)
+        return [orjson.dumps({"dtype": str(array.dtype), "shape": array.shape, "tokens": tokens}), array]
+
+
+def run(link: Link) -> None:
+    async def main() -> None:
+        await Gateway(Relay(link)).serve()
+
+    asyncio.run(main())

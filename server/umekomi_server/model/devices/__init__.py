@@ -1,0 +1,1 @@
+"""The kinds of device that a model can run on."""

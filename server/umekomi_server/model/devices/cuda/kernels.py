@@ -1,0 +1,192 @@
+"""The operations on a GPU: float16, with Triton kernels for what cuBLAS doesn't do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from umekomi_server.model.batch import Inputs
+from umekomi_server.model.devices.ops import AddNorm, Linear, Ops, PreNorm
+
+_QUERIES, _KEYS = 64, 32
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, bias: tl.tensor, sums: tl.tensor, out: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    # `residual` is None where there is nothing to add, and `sums` where only the norm is wanted.
+    lane = tl.arange(0, LANES)
+    used = lane < WIDTH
+    place = tl.program_id(0) * WIDTH + lane
+    total = tl.load(x + place, used, 0.0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + place, used, 0.0).to(tl.float32)
+    if sums is not None:
+        tl.store(sums + place, total, used)
+    deviation = tl.where(used, total - tl.sum(total) / WIDTH, 0.0)
+    unit = deviation * tl.rsqrt(tl.sum(deviation * deviation) / WIDTH + eps)
+    tl.store(out + place, unit * tl.load(gain + lane, used) + tl.load(bias + lane, used), used)
+
+
+@triton.jit
+def _rotate(
+    qkv: tl.tensor, positions: tl.tensor, turns: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    # One program takes a token. Each lane turns a pair of values, half a head apart, in its queries or keys.
+    token, lane = tl.program_id(0), tl.arange(0, LANES)
+    used = lane < HEADS * HEAD
+    pair = lane % (HEAD // 2)
+    turn = turns + tl.load(positions + token) * HEAD + pair
+    cos, sin = tl.load(turn), tl.load(turn + HEAD // 2)
+    cells = qkv + token * (3 * HEADS * HEAD) + lane // (HEAD // 2) * HEAD + pair
+    first, second = tl.load(cells, used, 0.0).to(tl.float32), tl.load(cells + HEAD // 2, used, 0.0).to(tl.float32)
+    tl.store(cells, first * cos - second * sin, used)
+    tl.store(cells + HEAD // 2, second * cos + first * sin, used)
+
+
+@triton.jit(do_not_specialize=["tokens", "reach"])
+def _attention(
+    qkv: tl.tensor, starts: tl.tensor, ends: tl.tensor, out: tl.tensor,
+    tokens: tl.tensor, reach: tl.tensor, scale: tl.tensor,
+    WIDTH: tl.constexpr, HEAD: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    # One program takes a tile of queries, whichever texts they belong to, so the grid depends only on the token count.
+    row = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
+    column = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
+    in_batch = row < tokens
+    low = tl.maximum(tl.load(starts + row, in_batch, 0), row - reach)
+    high = tl.minimum(tl.load(ends + row, in_batch, 0), row + reach + 1)
+    # Padding has an empty range. It is never read as a key, so what it holds can't reach a text.
+    length = tl.maximum(high - low, 0).to(tl.uint32)
+    first, stop = tl.min(tl.where(low < high, low, tokens)), tl.max(high)
+    query = tl.load(qkv + row[:, None] * (3 * WIDTH) + column[None, :], in_batch[:, None], 0.0)
+    best = tl.full([QUERIES], -1e30, tl.float32)
+    mass = tl.zeros([QUERIES], tl.float32)
+    blend = tl.zeros([QUERIES, HEAD], tl.float32)
+    for at in range(first, stop, KEYS):  # Triton loads ahead in a for loop, and not in a while loop.
+        other = at + tl.arange(0, KEYS)
+        cells = qkv + other[:, None] * (3 * WIDTH) + column[None, :]
+        key = tl.load(cells + WIDTH, (other < stop)[:, None], 0.0)
+        value = tl.load(cells + 2 * WIDTH, (other < stop)[:, None], 0.0)
+        # Unsigned, a key before the range lies far beyond it, so one comparison tests both ends.
+        seen = (other[None, :] - low[:, None]).to(tl.uint32) < length[:, None]
+        score = tl.where(seen, tl.dot(query, tl.trans(key)), float("-inf"))
+        raised = tl.maximum(best, tl.max(score, 1) * scale)
+        share, shrink = tl.exp2(score * scale - raised[:, None]), tl.exp2(best - raised)
+        mass = mass * shrink + tl.sum(share, 1)
+        # 0 * inf is NaN, so an infinite value spoils the tile's other texts too. The engine runs those again.
+        blend = tl.dot(share.to(value.dtype), value, blend * shrink[:, None])
+        best = raised
+    mass = tl.where(low < high, mass, 1.0)
+    tl.store(out + row[:, None] * WIDTH + column[None, :], blend * (1 / mass)[:, None], in_batch[:, None])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _linear_gelu(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, INNER: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    # cuBLASLt's own epilogue is GELU's tanh form, which moves real BERT's token vectors to a cosine of 0.9996.
+    row = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    unit = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    total = tl.zeros([TILE, TILE], tl.float32)
+    for start in range(0, WIDTH, STEP):
+        part = start + tl.arange(0, STEP)
+        inputs = tl.load(x + row[:, None] * WIDTH + part[None, :], row[:, None] < tokens, 0.0)
+        total = tl.dot(inputs, tl.load(weight + unit[None, :] * WIDTH + part[:, None]), total)
+    total += tl.load(bias + unit)[None, :]
+    if GATED:  # Each unit's gate is the next row of the weights.
+        total, gate = tl.split(tl.reshape(total, TILE, TILE // 2, 2))
+        unit = tl.program_id(0) * (TILE // 2) + tl.arange(0, TILE // 2)
+    # A fit of the normal distribution's logit, within 3e-5 of exact GELU and much cheaper than erf.
+    square = tl.minimum(total * total, 36.0)
+    gelu = tl.fdiv(total, 1 + tl.exp2(total * ((0.0010238 * square - 0.10683446) * square - 2.3010568)))
+    if GATED:
+        gelu *= gate
+    tl.store(out + row[:, None] * INNER + unit[None, :], gelu, row[:, None] < tokens)
+
+
+class TritonOps(Ops):
+    precision, kernels = "float16", "Triton"
+    stream = lookup = torch.float16
+    lanes, bears_capture = 0, True
+
+    def linear(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
+        if gelu and _fills_tiles(weight):
+            return self._fused_gelu(weight, bias, is_gated=False)
+        weight, bias = self.keep(weight, torch.float16), self.keep(bias, torch.float16)
+        if gelu:
+            return lambda x: F.gelu(F.linear(x.half(), weight, bias))
+        return lambda x: F.linear(x.half(), weight, bias)
+
+    def gated_linear(self, weight: Tensor, bias: Tensor) -> Linear:
+        if not _fills_tiles(weight):
+            return super().gated_linear(weight, bias)
+        weight, bias = (torch.stack(both.chunk(2), 1).flatten(0, 1) for both in (weight, bias))
+        return self._fused_gelu(weight, bias, is_gated=True)
+
+    def add_norm(self, gain: Tensor, bias: Tensor, eps: float) -> AddNorm:
+        launch = self._norm_kernel(gain, bias, eps)
+        return lambda x, residual, out=None: launch(x, residual, None, torch.empty_like(x) if out is None else out)
+
+    def pre_norm(self, gain: Tensor, bias: Tensor, eps: float) -> PreNorm:
+        launch = self._norm_kernel(gain, bias, eps)
+
+        def apply(x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            sums = None if update is None else torch.empty_like(x)
+            return x if sums is None else sums, launch(x, update, sums, torch.empty_like(x, dtype=torch.float16))
+
+        return apply
+
+    def rotate(self, qkv: Tensor, inputs: Inputs, heads: int, turns: Tensor) -> Tensor:
+        width = qkv.shape[1] // 3
+        _rotate[(len(qkv),)](qkv, inputs.positions, turns, heads, width // heads, triton.next_power_of_2(width))
+        return qkv
+
+    def attention(self, qkv: Tensor, inputs: Inputs, heads: int, reach: int | None = None) -> Tensor:
+        tokens, width = len(qkv), qkv.shape[1] // 3
+        out, head = qkv.new_empty(tokens, width), width // heads
+        scale = math.log2(math.e) / math.sqrt(head)
+        _attention[heads, triton.cdiv(tokens, _QUERIES)](
+            qkv, inputs.starts, inputs.ends, out, tokens, 1 << 24 if reach is None else reach, scale,
+            width, head, _QUERIES, _KEYS, num_warps=4, num_stages=3,
+        )  # fmt: skip
+        return out
+
+    def _fused_gelu(self, weight: Tensor, bias: Tensor, is_gated: bool) -> Linear:
+        weight, bias = self.keep(weight, torch.float16), self.keep(bias, torch.float16)
+        units, width = weight.shape
+        inner = units // 2 if is_gated else units
+
+        def apply(x: Tensor) -> Tensor:
+            out = weight.new_empty(len(x), inner)
+            tile, warps = (128, 8) if len(x) > 512 else (64, 4)
+            _linear_gelu[units // tile, triton.cdiv(len(x), tile)](
+                x.half(), weight, bias, out, len(x), width, inner, tile, 32 if width % 64 else 64, is_gated,
+                num_warps=warps, num_stages=3,
+            )  # fmt: skip
+            return out
+
+        return apply
+
+    def _norm_kernel(self, gain: Tensor, bias: Tensor, eps: float) -> Callable[..., Tensor]:
+        gain, bias, width = self.keep(gain), self.keep(bias), len(gain)
+        lanes = triton.next_power_of_2(width)
+
+        def launch(x: Tensor, residual: Tensor | None, sums: Tensor | None, out: Tensor) -> Tensor:
+            _add_norm[(len(x),)](x, residual, gain, bias, sums, out, eps, width, lanes, num_warps=2)
+            return out
+
+        return launch
+
+
+def _fills_tiles(weight: Tensor) -> bool:
+    return not (weight.shape[0] % 128 or weight.shape[1] % 32)

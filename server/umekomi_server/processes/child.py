@@ -1,0 +1,100 @@
+"""Starting a child process, and what every child does around its own `run(link)`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from typing import Any
+
+from umekomi_server.processes.channel import FAILED, Link
+from umekomi_server.settings import Settings
+from umekomi_shared.errors import UmekomiError
+
+log = logging.getLogger("umekomi")
+
+
+class Child:
+    """It leads a process group, so that Ctrl-C reaches only its parent and `kill` reaches its own children."""
+
+    def __init__(self, module: str, environment: dict[str, str] | None = None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", __name__, module, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env={"PYTHONSAFEPATH": "1", **(environment or {}), **os.environ},
+            )
+        self.link = Link(ours)
+
+    def kill(self) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        assert self.process.stdin
+        self.process.stdin.close()
+        self.link.socket.close()
+
+
+def setup_message(settings: Settings, *more: Any) -> tuple[Any, ...]:
+    return (dataclasses.asdict(settings), *more)
+
+
+def receive_setup(link: Link) -> tuple[Any, ...]:
+    settings, *more = link.receive()
+    return (Settings(**settings), *more)
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s umekomi: %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def log_fault(where: str, error: BaseException) -> None:
+    """Without the exception's message, which may quote a user's text."""
+    log.error("%s in %s:\n%s", type(error).__name__, where, "".join(traceback.format_tb(error.__traceback__)).rstrip())
+
+
+def _die_with_parent() -> None:
+    os.read(0, 1)  # Nothing is ever written, so this returns when the parent is gone, however it went.
+    os.killpg(0, signal.SIGKILL)
+
+
+def _main(module: str, descriptor: str) -> None:
+    # A service manager may signal every process at once. The parent decides when each one stops.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    start_logging()
+    link = Link(socket.socket(fileno=int(descriptor)))
+    link.socket.set_inheritable(False)
+    try:
+        importlib.import_module(module).run(link)
+    except (EOFError, ConnectionError):
+        pass
+    except UmekomiError as error:
+        link.send((FAILED, str(error)))
+    except Exception as error:
+        if link.is_serving:
+            log_fault(module, error)
+        else:
+            traceback.print_exc()
+            link.send((FAILED, f"{type(error).__name__}: {error}"))
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

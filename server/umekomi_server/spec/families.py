@@ -1,0 +1,81 @@
+"""What is known of models whose own files don't say it."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+
+from umekomi_server.spec.files import Source
+from umekomi_shared.errors import SetupError
+
+RECORD = "umekomi.json"  # what `train` writes beside the weights
+RECORD_FORMAT = 2  # Format 1 has the same fields, but there LUKE's ids are those of transformers' conversion.
+
+
+@dataclass(frozen=True)
+class Family:
+    segmenter: str | None = None
+    max_length: int | None = None
+    mean_of_last_layer: bool = False
+    prompts: tuple[tuple[str, str], ...] = ()
+    default_prompt_name: str | None = None  # where its authors require a prefix, the one for general use
+    is_guessed: bool = False  # from a folder's name, which two publishers may share
+
+
+_KYOTO = Family("jumanpp", max_length=128)
+_KYOTO_VOCABULARY = "bdd748bf83e0ade39fb80b6dedc815f0"
+_E5 = Family(
+    mean_of_last_layer=True, prompts=(("query", "query: "), ("document", "passage: ")), default_prompt_name="query"
+)
+_RURI = replace(_E5, prompts=(("query", "クエリ: "), ("document", "文章: ")))
+_RURI_V3 = Family(
+    mean_of_last_layer=True, prompts=(("query", "検索クエリ: "), ("document", "検索文書: "), ("topic", "トピック: "))
+)
+# The publisher on the hub, and the model's name there or as a folder.
+_NAMED = [
+    ("", r"Japanese_L-\d+_H-\d+_A-\d+_E-30_BPE.*", _KYOTO),
+    ("", r"NICT_BERT-base_JapaneseWikipedia_(32K_BPE|100K)", Family("mecab-juman")),
+    ("ku-nlp", r"deberta-v2-(tiny|base|large)-japanese", Family("jumanpp")),
+    ("nlp-waseda", r"roberta-(base|large)-japanese(-with-auto-jumanpp)?", Family("jumanpp", max_length=128)),
+    ("nlp-waseda", r"roberta-large-japanese-seq512(-with-auto-jumanpp)?", Family("jumanpp", max_length=512)),
+    ("sonoisa", r"sentence-bert-base-ja-mean-tokens(-v2)?", Family(mean_of_last_layer=True)),
+    ("sonoisa", r"sentence-luke-japanese-base-lite", Family(mean_of_last_layer=True)),
+    ("cl-nagoya", r"ruri-(pt-)?(small|base|large)(-v2)?", _RURI),
+    ("cl-nagoya", r"ruri-v3-(pt-)?\d+m", _RURI_V3),
+    ("intfloat", r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?", _E5),
+    ("pkshatech", r"GLuCoSE-base-ja-v2", _E5),
+    ("pkshatech", r"GLuCoSE-base-ja", Family(mean_of_last_layer=True)),
+]
+
+
+def family_of(source: Source) -> Family:
+    if record := source.json(RECORD):
+        if record["format"] not in (1, RECORD_FORMAT):
+            raise SetupError(f"{source.name} was trained by a newer umekomi; upgrade to serve it")
+        return Family(record["segmenter"], record["max_length"])
+    if hashlib.sha256("\n".join(source.wordpieces or ()).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY:
+        return _KYOTO
+    for name in (source.name, source.location, _name_in_model_card(source)):
+        if family := _named(name, source):
+            return family
+    # This is also the name of the model that a fine-tuned one was made from, whose maker may have used no prefix.
+    base = _named(source.config.get("_name_or_path") or "", source)
+    return replace(base, default_prompt_name=None) if base else Family()
+
+
+def _named(name: str, source: Source) -> Family | None:
+    for publisher, pattern, family in _NAMED:
+        if source.commit and not source.name.lower().startswith(publisher):
+            continue
+        # Caches and download scripts join the publisher to the name with _ or --.
+        if re.search(rf"(?i)(^|/|{publisher}(_|--)){pattern}(\.zip)?(/?$|/snapshots/)", name):
+            return replace(family, is_guessed=not source.commit)
+    return None
+
+
+def _name_in_model_card(source: Source) -> str:
+    """A clone keeps its README under any name, and the first example there loads the model itself."""
+    card = source.read("README.md").decode(errors="replace") if not source.commit and source.has("README.md") else ""
+    found = re.search(r"""SentenceTransformer\(\s*["']([^"']+)""", card)
+    return found[1] if found else ""

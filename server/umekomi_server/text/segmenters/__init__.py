@@ -1,0 +1,1 @@
+"""Segmenters, the programs that cut Japanese text into words."""
