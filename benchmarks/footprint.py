@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.measuring import megabytes
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 
 _IMPORT = "import time; began = time.perf_counter(); import umekomi; print(time.perf_counter() - began)"
 
@@ -16,7 +16,8 @@ _IMPORT = "import time; began = time.perf_counter(); import umekomi; print(time.
 def run(arguments):
     workloads.server(arguments).close()  # so that the weights are on disk
     weights = sum(
-        file.stat().st_size for file in Path(Source.find(workloads.model(arguments.model)).path).glob("*.safetensors")
+        file.stat().st_size
+        for file in Path(ModelFiles.find(workloads.model(arguments.model)).path).glob("*.safetensors")
     )
     began = time.perf_counter()
     with workloads.server(arguments) as server, server.client() as client:

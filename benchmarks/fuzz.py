@@ -45,14 +45,14 @@ def main(name, *flags):
     import atheris
 
     with atheris.instrument_imports(include=["umekomi_shared", "umekomi_server", "pyknp"]):
-        from umekomi_server.outputs.plan import cookbook
+        from umekomi_server.outputs.plan import planner
         from umekomi_server.processes.tokenizer_worker import read_texts
-        from umekomi_server.spec.model_spec import Card
+        from umekomi_server.spec.model_spec import ModelSpec
         from umekomi_server.text.segmenters import jumanpp_format
         from umekomi_shared import errors, messages, texts
 
         jumanpp_format.parser()
-    recipe_of = cookbook(Card(depth=4, width=8, max_length=16))
+    plan_of = planner(ModelSpec(num_layers=4, hidden_size=8, max_length=16))
 
     def decode(data):
         for read in (messages.read_reply, messages.read_ids):
@@ -60,7 +60,7 @@ def main(name, *flags):
                 read(data)
         try:
             request = messages.read_request(data)
-            is_tokenized = recipe_of(request.options).options.is_tokenized
+            is_tokenized = plan_of(request.options).options.is_tokenized
             if isinstance(found := read_texts(request.body, request.rows), list):
                 texts.check_lengths(texts.checked(found, is_tokenized), 100)
         except errors.UmekomiError as error:
@@ -75,7 +75,7 @@ def main(name, *flags):
             )
         text = data.decode(errors="ignore")
         assert "".join(jumanpp_format.safe_lines(text)) == text
-        assert len(jumanpp_format.disarmed(text)) == len(text)
+        assert len(jumanpp_format.escaped(text)) == len(text)
 
     atheris.Setup([name, *flags], decode if name == "messages" else read_answer)
     atheris.Fuzz()

@@ -21,7 +21,7 @@ from benchmarks import workloads
 from benchmarks.measuring import compare, gpu, latency, rate
 from umekomi import AsyncBertClient
 from umekomi_server import Server
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 
 
 def over_http(url, texts, kept):
@@ -61,7 +61,7 @@ def with_head(model):
     transformers.logging.disable_progress_bar()
     transformers.AutoModelForSequenceClassification.from_pretrained(model).save_pretrained(folder)
     for name in ("vocab.txt", "tokenizer.json", "tokenizer_config.json"):
-        if Path(found := Source.find(model).path, name).exists():
+        if Path(found := ModelFiles.find(model).path, name).exists():
             shutil.copyfile(Path(found, name), folder / name)
     return folder
 

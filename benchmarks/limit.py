@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import gpu, seconds
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 
 
 def product(shape, precision):
@@ -26,7 +26,7 @@ def product(shape, precision):
 
 def matrix_products(model, client):
     """In the precision of the client's server."""
-    config, precision = Source.find(model).config, client.status()["precision"].split()[0]
+    config, precision = ModelFiles.find(model).config, client.status()["precision"].split()[0]
     width, inner, depth = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
     expanded = 2 * inner if config["model_type"] == "modernbert" else inner  # with the gate
     shapes = [(3 * width, width), (width, width), (expanded, width), (width, inner)]

@@ -8,10 +8,10 @@ import transformers
 
 from benchmarks import workloads
 from benchmarks.measuring import compare, rate, seconds
-from umekomi_server.outputs.plan import cookbook
+from umekomi_server.outputs.plan import planner
 from umekomi_server.settings import ModelSettings
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import read_card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import read_spec
 from umekomi_server.text.normalize import widen
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared.options import Options
@@ -20,12 +20,12 @@ from umekomi_shared.options import Options
 @contextlib.contextmanager
 def ours(name):
     """As a tokenizer process works: a chunk at a time."""
-    source, settings = Source.find(workloads.model(name)), ModelSettings()
-    card = read_card(source, settings)
-    recipe = cookbook(card)(Options().packed)
-    with contextlib.closing(Tokenizer(source, card, settings)) as tokenizer:
+    files, settings = ModelFiles.find(workloads.model(name)), ModelSettings()
+    spec = read_spec(files, settings)
+    plan = planner(spec)(Options().packed)
+    with contextlib.closing(Tokenizer(files, spec, settings)) as tokenizer:
         yield rate(
-            lambda texts: [tokenizer.tokenize([texts[at : at + 128]], recipe, 1024) for at in range(0, len(texts), 128)]
+            lambda texts: [tokenizer.tokenize([texts[at : at + 128]], plan, 1024) for at in range(0, len(texts), 128)]
         )
 
 

@@ -19,7 +19,7 @@ from support.corpus import LONG, SENTENCES, distinct
 from umekomi import ServerError, SetupError
 from umekomi_server import Embedder, Server
 from umekomi_server.model import loading
-from umekomi_server.model.batch import Batch, Inputs
+from umekomi_server.model.batch import Inputs, PackedBatch
 from umekomi_server.model.devices.cpu.onednn import OneDnnOps
 from umekomi_server.spec.tokens import WINDOW, as_array
 
@@ -35,12 +35,12 @@ def randn(*shape):
 
 def assert_attention_is_softmax(lengths, heads, head, dtype, scale=1, reach=None):
     tokens = np.concatenate([[WINDOW, *[0] * (length - 1)] for length in lengths]).astype(np.int32)
-    batch, ops = Batch(tokens, 1), OneDnnOps(dtype)
+    batch, ops = PackedBatch(tokens, 1), OneDnnOps(dtype)
     qkv = randn(len(tokens) + 3, 3, heads, head)
     qkv[:, :2] *= scale
     qkv[len(tokens) :] = float("nan")  # Padding may hold anything.
     qkv, table = qkv.to(dtype), F.pad(torch.from_numpy(batch.table), (0, 3))
-    got = ops.attention(qkv.flatten(1), Inputs.of(table, batch.lanes[0].runs), heads, reach)
+    got = ops.attention(qkv.flatten(1), Inputs.of(table, batch.shards[0].runs), heads, reach)
     assert not got[len(tokens) :].any()
     for start, length in zip(batch.starts, lengths):
         query, key, value = qkv[start : start + length].double().permute(1, 2, 0, 3)
@@ -57,8 +57,8 @@ def test_a_batch_in_lanes_gives_each_text_its_own_vectors(tiny, precision):
     torch.set_num_threads(2)
     try:
         with Embedder(tiny.folder, precision=precision, device="cpu") as embedder:
-            tokens = as_array(b"".join(embedder.tokenizer.frame(texts, embedder.recipe(b"\x92\xa6encode\x80"))))
-            assert len(Batch(tokens, embedder.engine.model.encoder.lanes).lanes) == 2
+            tokens = as_array(b"".join(embedder.tokenizer.frame(texts, embedder.plan(b"\x92\xa6encode\x80"))))
+            assert len(PackedBatch(tokens, embedder.engine.model.encoder.shards).shards) == 2
             for strategy in ("REDUCE_MEAN_MAX", "CLS_POOLED", "SEP_TOKEN"):
                 got = embedder.encode(texts, pooling_strategy=strategy)
                 reference.assert_accurate(got, tiny.expected(texts, strategy=strategy), embedder.status()["precision"])

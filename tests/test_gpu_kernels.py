@@ -26,8 +26,8 @@ SHALLOW = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3}
 
 @pytest.fixture(autouse=True)
 def triton_is_the_fast_path(monkeypatch):
-    def fast_encoders(source, card, weights, device, precision):
-        return [lambda: loading._encoder(source, card, weights, kernels.TritonOps(device), torch.float16)]
+    def fast_encoders(files, spec, weights, device, precision):
+        return [lambda: loading._encoder(files, spec, weights, kernels.TritonOps(device), torch.float16)]
 
     monkeypatch.setattr(loading, "fast_encoders", fast_encoders)
 
@@ -87,8 +87,8 @@ def test_a_fast_path_that_is_off_or_cannot_run_gives_way_to_float32(tiny, monkey
         def linear(self, weight, bias, gelu=False):
             return super().linear(weight, bias)
 
-    def fast_encoders(source, card, weights, device, precision):
-        return [lambda: 1 / 0, lambda: loading._encoder(source, card, weights, Wrong(device), torch.float32)]
+    def fast_encoders(files, spec, weights, device, precision):
+        return [lambda: 1 / 0, lambda: loading._encoder(files, spec, weights, Wrong(device), torch.float32)]
 
     monkeypatch.setattr(loading, "fast_encoders", fast_encoders)
     with Embedder(tiny.folder) as embedder:

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from umekomi import InputError
-from umekomi_server.serving.scheduler import MERGE, TOKENIZE, Chunk, Scheduler
+from umekomi_server.serving.scheduler import MERGE, TOKENIZE, PendingChunk, Scheduler
 
 
 def chunk_of(scheduler, caller, size, id=0):
-    chunk = Chunk(b"client", id, caller, b"", 1)
+    chunk = PendingChunk(b"client", id, caller, b"", 1)
     scheduler.add(chunk, bytes(size))
     return chunk
 
@@ -144,8 +144,8 @@ def test_an_endless_stream_of_newcomers_does_not_starve_bulk_work():
 
 def test_a_small_request_asks_for_short_batches_but_the_tail_of_a_bulk_job_does_not():
     scheduler = Scheduler()
-    scheduler.add(Chunk(b"", 1, "bulk", b"", 1, arrived=1.0), bytes(5000))
-    scheduler.add(Chunk(b"", 2, "bulk", b"", 1, arrived=2.0), bytes(50))
+    scheduler.add(PendingChunk(b"", 1, "bulk", b"", 1, arrived=1.0), bytes(5000))
+    scheduler.add(PendingChunk(b"", 2, "bulk", b"", 1, arrived=2.0), bytes(50))
     assert scheduler.last_hurried < 0
-    scheduler.add(Chunk(b"", 3, "someone else", b"", 1, arrived=3.0), bytes(50))
+    scheduler.add(PendingChunk(b"", 3, "someone else", b"", 1, arrived=3.0), bytes(50))
     assert scheduler.last_hurried == 3.0

@@ -125,7 +125,7 @@ def test_the_ids_are_sentencepieces_own(family, texts):
     expected = [family.ids_of(text.strip()) for text in texts]
     assert [result.ids for result in embedder.tokenize(texts)] == expected
     # `encode` reads no spans, by another way.
-    framed = embedder.tokenizer.frame(texts, embedder.recipe(b"\x92\xa6encode\x80"))
+    framed = embedder.tokenizer.frame(texts, embedder.plan(b"\x92\xa6encode\x80"))
     assert [(as_array(tokens) & ID).tolist() for tokens in framed] == expected
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from umekomi import methods
 from umekomi.calls import Answer, Call, Results
-from umekomi.transport.connection import TICK, Connection, Peer
-from umekomi.transport.running_call import Job
+from umekomi.transport.connection import TICK, Connection, RemoteServer
+from umekomi.transport.running_call import RunningCall
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import UnreachableError
 
@@ -43,9 +43,9 @@ class AsyncBertClient:
     def __init__(
         self, address: str | None = None, *, connect_timeout: float = 4, reconnect_timeout: float = 60
     ) -> None:
-        self._peer = Peer(Address.parse(address), connect_timeout, reconnect_timeout)
+        self._server = RemoteServer(Address.parse(address), connect_timeout, reconnect_timeout)
         self._name = os.urandom(8).hex()
-        self._pump: _Pump | None = None
+        self._driver: _EventLoopDriver | None = None
 
     async def stream(self, texts: Iterable[Any], **options: Any) -> AsyncIterator[np.ndarray]:
         """The array of each text of any iterable, in order and in constant memory. The options are `encode`'s."""
@@ -64,9 +64,9 @@ class AsyncBertClient:
             return results.finish()
 
     async def close(self) -> None:
-        if self._pump:
-            self._pump.close()
-            self._pump = None
+        if self._driver:
+            self._driver.close()
+            self._driver = None
 
     async def __aenter__(self) -> AsyncBertClient:
         return self
@@ -76,21 +76,21 @@ class AsyncBertClient:
 
     async def _answers(self, call: Call[Any]) -> AsyncGenerator[Answer]:
         loop = asyncio.get_running_loop()
-        if self._pump is None or self._pump.loop is not loop or not self._pump.connection.is_usable:
-            self._pump = _Pump(Connection(self._peer), loop)
-        pump, woken = self._pump, asyncio.Event()
-        with Job(pump.connection, call, self._name, woken.set) as job:
-            while not job.done:
-                if not pump.connection.is_usable:
+        if self._driver is None or self._driver.loop is not loop or not self._driver.connection.is_usable:
+            self._driver = _EventLoopDriver(Connection(self._server), loop)
+        driver, woken = self._driver, asyncio.Event()
+        with RunningCall(driver.connection, call, self._name, woken.set) as running:
+            while not running.done:
+                if not driver.connection.is_usable:
                     raise UnreachableError("the client was closed, or the process forked, during the call")
                 woken.clear()
-                if answer := job.step():
+                if answer := running.step():
                     yield answer
-                elif not job.done:
-                    await pump.wait(woken)
+                elif not running.done:
+                    await driver.wait(woken)
 
 
-class _Pump:
+class _EventLoopDriver:
     """Reads and tends a connection from the event loop, for as long as some call waits."""
 
     def __init__(self, connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
@@ -120,8 +120,8 @@ class _Pump:
         self._unwatch()  # Tending may replace the socket.
         if self._waiting:
             self.connection.receive()
-            if self.connection.needs_tending:
-                self.connection.tend()
+            if self.connection.needs_maintenance:
+                self.connection.maintain()
             self._watch()
             self.connection.receive()
             for woken in self._waiting:  # Each call looks at its own timeout.

@@ -11,9 +11,9 @@ import numpy as np
 
 from umekomi import methods
 from umekomi.calls import Answer, Call, Results
-from umekomi.transport.connection import Peer
+from umekomi.transport.connection import RemoteServer
 from umekomi.transport.pool import Pool, Waiter
-from umekomi.transport.running_call import Job
+from umekomi.transport.running_call import RunningCall
 from umekomi_shared.addresses import Address
 
 P = ParamSpec("P")
@@ -80,12 +80,12 @@ class BertClient(BlockingMethods):
     def __init__(
         self, address: str | None = None, *, connect_timeout: float = 4, reconnect_timeout: float = 60
     ) -> None:
-        self._peer = Peer(Address.parse(address), connect_timeout, reconnect_timeout)
+        self._server = RemoteServer(Address.parse(address), connect_timeout, reconnect_timeout)
         self._name = os.urandom(8).hex()
         self._pools: dict[int, Pool] = {}  # by process id, since a fork leaves sockets dead and may leave locks held
 
     def __repr__(self) -> str:
-        return f"BertClient({str(self._peer.address)!r})"
+        return f"BertClient({str(self._server.address)!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pools": {}}
@@ -97,19 +97,19 @@ class BertClient(BlockingMethods):
         waiter = Waiter()
         connection = self._pool().join(waiter)
         try:
-            with Job(connection, call, self._name, waiter.wake) as job:
-                while not job.done:
+            with RunningCall(connection, call, self._name, waiter.wake) as running:
+                while not running.done:
                     if not connection.is_usable:  # after a fork, or Ctrl-C in a thread that shared it
                         connection = self._pool().join(waiter)
-                        job.move_to(connection)
-                    waiter.has_news = False
-                    if answer := job.step():
+                        running.move_to(connection)
+                    waiter.has_reply = False
+                    if answer := running.step():
                         yield answer
-                    elif not job.done:
+                    elif not running.done:
                         connection.wait(waiter)
         finally:
             connection.users.discard(waiter)
 
     def _pool(self) -> Pool:
         pid = os.getpid()
-        return self._pools.get(pid) or self._pools.setdefault(pid, Pool(self._peer))
+        return self._pools.get(pid) or self._pools.setdefault(pid, Pool(self._server))

@@ -12,7 +12,7 @@ import msgpack
 import numpy as np
 
 from umekomi_shared.errors import InputError, UmekomiError
-from umekomi_shared.messages import Reply, Terms
+from umekomi_shared.messages import Reply, ServerConfig
 from umekomi_shared.options import Options
 from umekomi_shared.texts import Text, characters, check_lengths, checked, runs
 
@@ -71,11 +71,11 @@ class Call(Generic[T]):
         """The same call over any iterable, which is read only as the answers come."""
         return replace(self, texts=_iterable(texts), lazy=True)
 
-    def chunks(self, terms: Terms) -> Iterator[Chunk]:
+    def chunks(self, config: ServerConfig) -> Iterator[Chunk]:
         """An empty call has one empty chunk, so that its options are checked and its width is known."""
         options = self.options
-        by_token = options.method == "encode_words" or (options.pooling_strategy or terms.default_strategy) == "NONE"
-        most_chars = min(CHUNK_CHARS // 4 if by_token else CHUNK_CHARS, terms.max_text_chars)
+        by_token = options.method == "encode_words" or (options.pooling_strategy or config.default_strategy) == "NONE"
+        most_chars = min(CHUNK_CHARS // 4 if by_token else CHUNK_CHARS, config.max_text_chars)
         offset = 0
         for block in self._blocks():
             lengths = list(map(characters, block))
@@ -83,13 +83,13 @@ class Call(Generic[T]):
                 yield Chunk(offset, block)
             else:
                 for start, end in runs(lengths, most_chars):
-                    check_lengths(block[start : start + 1], terms.max_text_chars, offset + start)
+                    check_lengths(block[start : start + 1], config.max_text_chars, offset + start)
                     yield Chunk(offset + start, block[start:end])
             offset += len(block)
         if not offset:
             yield Chunk(0, [])
 
-    def blamed(self, error: UmekomiError) -> UmekomiError:
+    def with_argument(self, error: UmekomiError) -> UmekomiError:
         """The error, with its index counted in the argument that held the text."""
         if self.others_from is None or error.index is None or error.index < self.others_from:
             return error

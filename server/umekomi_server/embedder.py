@@ -14,15 +14,15 @@ from umekomi.blocking import BlockingMethods
 from umekomi.calls import Answer, Call
 from umekomi_server.model.engine import Engine
 from umekomi_server.model.model import Model
-from umekomi_server.outputs.plan import cookbook
+from umekomi_server.outputs.plan import planner
 from umekomi_server.settings import DEFAULT_MODEL, ModelSettings
 from umekomi_server.spec import fingerprint as identity
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import read_card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import read_spec
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared import messages
 from umekomi_shared.errors import CallTimeoutError, SetupError, UmekomiError
-from umekomi_shared.messages import Reply, Terms
+from umekomi_shared.messages import Reply, ServerConfig
 
 
 class Embedder(BlockingMethods):
@@ -32,22 +32,22 @@ class Embedder(BlockingMethods):
         self.settings = chosen = ModelSettings(model, **settings)
         if "," in chosen.device:
             raise SetupError("an Embedder runs on one device; a server can use several")
-        self.source = source = Source.find(chosen.model, chosen.revision)
-        self.card = card = read_card(source, chosen)
-        if card.is_static:
-            loaded = Model(source, card, chosen, "cpu", b"", 0)
-            self.tokenizer = Tokenizer(source, card, chosen, loaded.static.words)
+        self.files = files = ModelFiles.find(chosen.model, chosen.revision)
+        self.spec = spec = read_spec(files, chosen)
+        if spec.is_static:
+            loaded = Model(files, spec, chosen, "cpu", b"", 0)
+            self.tokenizer = Tokenizer(files, spec, chosen, loaded.static.words)
         else:
-            self.tokenizer = Tokenizer(source, card, chosen)
+            self.tokenizer = Tokenizer(files, spec, chosen)
             try:
                 loaded = Model(
-                    source, card, chosen, chosen.device, self.tokenizer.sample, self.tokenizer.vocabulary_size
+                    files, spec, chosen, chosen.device, self.tokenizer.sample, self.tokenizer.vocabulary_size
                 )
             except BaseException:
                 self.close()
                 raise
-        self.engine, self.recipe = Engine(loaded), cookbook(card)
-        self.fingerprint = identity.fingerprint(card, self.tokenizer.digest, loaded.digest)
+        self.engine, self.plan = Engine(loaded), planner(spec)
+        self.fingerprint = identity.fingerprint(spec, self.tokenizer.digest, loaded.digest)
         self._lock, self._pid = threading.Lock(), os.getpid()
 
     def close(self) -> None:
@@ -59,22 +59,22 @@ class Embedder(BlockingMethods):
         if call.options.method == "status":
             yield Answer(Reply(messages.ANSWER, 0, body=msgpack.packb(self._status())), (), "", 0)
             return
-        recipe, began = self.recipe(call.options.packed), time.monotonic()
-        for offset, texts in call.chunks(Terms(self.settings.max_text_chars, 0, 1, self.card.strategy)):
+        plan, began = self.plan(call.options.packed), time.monotonic()
+        for offset, texts in call.chunks(ServerConfig(self.settings.max_text_chars, 0, 1, self.spec.strategy)):
             if call.timeout is not None and time.monotonic() - began > call.timeout:
                 raise CallTimeoutError.after(call.timeout)
             try:
                 with self._lock:
-                    (chunk,) = self.tokenizer.tokenize([texts], recipe, piece_tokens=4096)
-                    frames = self.engine.run_chunk(recipe, chunk.pieces)
+                    (chunk,) = self.tokenizer.tokenize([texts], plan, piece_tokens=4096)
+                    frames = self.engine.run_chunk(plan, chunk.pieces)
             except UmekomiError as error:
-                raise call.blamed(error.shifted(offset)) from None
-            reply = Reply(messages.ANSWER, 0, self.fingerprint, chunk.details, chunk.tokens, recipe.width)
+                raise call.with_argument(error.shifted(offset)) from None
+            reply = Reply(messages.ANSWER, 0, self.fingerprint, chunk.details, chunk.tokens, plan.width)
             yield Answer(reply, frames, call.options.dtype, len(texts))
 
     def _status(self) -> dict[str, Any]:
         tokenizer, encoder = self.tokenizer, self.engine.model.encoder
-        described = identity.describe(self.source, self.card, tokenizer.segmenter, tokenizer.normalization)
+        described = identity.describe(self.files, self.spec, tokenizer.segmenter, tokenizer.normalization)
         return described | {
             "fingerprint": self.fingerprint,
             "device": str(encoder.device),

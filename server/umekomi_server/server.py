@@ -24,8 +24,8 @@ class Server:
         chosen = Settings(model, **{"port": 0, **settings})
         self._child = Child("umekomi_server.serving.front")
         try:
-            self._child.link.send(setup_message(chosen))
-            kind, facts = self._child.link.receive()
+            self._child.channel.send(setup_message(chosen))
+            kind, facts = self._child.channel.receive()
             if kind != READY:
                 raise SetupError(facts)
         except BaseException as error:

@@ -37,7 +37,7 @@ class Reply(NamedTuple):
     width: int = 0
 
 
-class Terms(NamedTuple):
+class ServerConfig(NamedTuple):
     """What a client must know to send work. It comes with every PONG."""
 
     max_text_chars: int

@@ -24,11 +24,11 @@ from umekomi.files.partial import check_writable, writing
 from umekomi.files.rows import Row
 from umekomi.files.snapshot import Snapshot
 from umekomi.files.tables import Column, Table, text_column
-from umekomi.files.writers import Batch, JsonLines, format_of
+from umekomi.files.writers import Columns, JsonLines, format_of
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
 
-Task = Callable[[Iterable[Any]], Iterator[Batch]]  # from texts, to columns of results for each few of them
+Operation = Callable[[Iterable[Any]], Iterator[Columns]]  # from texts, to columns of results for each few of them
 
 
 def run(client: BertClient, arguments: argparse.Namespace) -> None:
@@ -55,16 +55,16 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
             raise InputError(f"{file.name} has no texts")
         fingerprint = _fingerprint(client)
         rows.digest.update(repr((arguments.command, Options.checked(method, options), named, fingerprint)).encode())
-        task = _task(client, arguments, options, rows)
+        operation = _operation(client, arguments, options, rows)
         if output:
             with writing(output, format, rows.digest.hexdigest(), arguments.overwrite) as partial:
                 if partial.is_restarted:
                     _say("the input, options or model changed, so starting over")
                 elif partial.rows:
                     _say(f"going on after {partial.rows:,} rows")
-                _pump(rows, file.name, task, arguments, partial.write, partial.rows)
+                _pump(rows, file.name, operation, arguments, partial.write, partial.rows)
         else:
-            _pump(rows, file.name, task, arguments, _print, 0)
+            _pump(rows, file.name, operation, arguments, _print, 0)
     notes = {
         "empty rows skipped": table.empty_rows,
         "rows above the header skipped": table.title_rows,
@@ -74,7 +74,12 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
 
 
 def _pump(
-    source: Snapshot, name: str, task: Task, arguments: argparse.Namespace, write: Callable[[Batch], Any], done: int
+    source: Snapshot,
+    name: str,
+    operation: Operation,
+    arguments: argparse.Namespace,
+    write: Callable[[Columns], Any],
+    done: int,
 ) -> None:
     total = source.count
     waiting: deque[Row] = deque()
@@ -89,7 +94,7 @@ def _pump(
     with tqdm(total=total, initial=done, unit="row", disable=is_hidden, mininterval=interval, smoothing=0.05) as bar:
         answered = 0
         try:
-            for results in task(texts()) if done < total else ():
+            for results in operation(texts()) if done < total else ():
                 rows = [waiting.popleft() for _ in next(iter(results.values()))]
                 ids = {"id": [cells[-1] for _, cells in rows]} if arguments.id_column else {}
                 write({"row": [number for number, _ in rows], **ids, **results})
@@ -101,7 +106,7 @@ def _pump(
             raise type(error)(f"{name}: row {waiting[error.index - answered][0]} {error.reason}") from None
 
 
-def _task(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], rows: Snapshot) -> Task:
+def _operation(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], rows: Snapshot) -> Operation:
     def batches(describe: Any, texts: Iterable[Any]) -> Iterator[Any]:
         return filter(len, client.batches(describe([], **options).streamed(texts)))
 
@@ -113,20 +118,20 @@ def _task(client: BertClient, arguments: argparse.Namespace, options: dict[str, 
     def units(texts: Iterable[Any]) -> Iterator[np.ndarray]:
         return batches(methods.unit_vectors, texts)
 
-    def within_rows(pairs: Iterable[Any]) -> Iterator[Batch]:
+    def within_rows(pairs: Iterable[Any]) -> Iterator[Columns]:
         firsts, seconds = itertools.tee(pairs)
         partners = itertools.chain.from_iterable(units(pair[1] for pair in seconds))
         for vectors in units(pair[0] for pair in firsts):
             yield {"similarity": np.einsum("ij,ij->i", vectors, np.stack([next(partners) for _ in vectors]))}
 
-    def with_all(texts: Iterable[Any]) -> Iterator[Batch]:
+    def with_all(texts: Iterable[Any]) -> Iterator[Columns]:
         everything = np.concatenate(list(units(cells[0] for _, cells in rows)))
         return ({"similarities": vectors @ everything.T} for vectors in units(texts))
 
     return within_rows if arguments.pair_column else with_all
 
 
-def _as_columns(results: list[Any]) -> Batch:
+def _as_columns(results: list[Any]) -> Columns:
     rows = plain(results, np.ndarray.tolist)
     return {name: [row[name] for row in rows] for name in rows[0]}
 
@@ -149,7 +154,7 @@ def _on_disk(file: str) -> Iterator[Path]:
         yield path
 
 
-def _print(batch: Batch) -> None:
+def _print(batch: Columns) -> None:
     sys.stdout.buffer.write(JsonLines().encode(batch, is_first=False))
 
 

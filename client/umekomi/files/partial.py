@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from umekomi.files.lock import locked
-from umekomi.files.writers import Batch, Format
+from umekomi.files.writers import Columns, Format
 from umekomi_shared.errors import InputError
 
 _SAVE_SECONDS = 1.0
@@ -90,7 +90,7 @@ class PartialOutput:
         self._path.unlink(missing_ok=True)
         self._state_path.unlink()
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: Columns) -> None:
         data, (*_, last) = self._format.encode(batch, not self.rows), batch.values()
         self._stream.write(data)
         shape = (last.dtype.str, last.shape[1:]) if isinstance(last, np.ndarray) else None

@@ -20,13 +20,13 @@ from umekomi.files.spreadsheet import Csv
 from umekomi_shared.errors import InputError
 
 # Columns by name, each a list or an array with an entry for each row.
-Batch = dict[str, Any]
+Columns = dict[str, Any]
 
 
 class JsonLines:
     start = b""
 
-    def encode(self, batch: Batch, is_first: bool) -> bytes:
+    def encode(self, batch: Columns, is_first: bool) -> bytes:
         names = [json.dumps(name) for name in batch]
         rows = zip(*(map(_json, column) for column in batch.values()))
         lines = ("{" + ", ".join(f"{name}: {cell}" for name, cell in zip(names, row)) + "}\n" for row in rows)
@@ -41,7 +41,7 @@ class Npy:
 
     start = bytes(128)
 
-    def encode(self, batch: Batch, is_first: bool) -> bytes:
+    def encode(self, batch: Columns, is_first: bool) -> bytes:
         *_, array = batch.values()
         if "id" in batch or not isinstance(array, np.ndarray):
             raise InputError(
@@ -69,7 +69,7 @@ class Parquet:
     def __init__(self) -> None:
         self._arrow, self._parquet = import_extra("pyarrow", "Parquet"), import_extra("pyarrow.parquet", "Parquet")
 
-    def encode(self, batch: Batch, is_first: bool) -> bytes:
+    def encode(self, batch: Columns, is_first: bool) -> bytes:
         table = self._arrow.table({name: self._column(column) for name, column in batch.items()})
         sink = self._arrow.BufferOutputStream()
         with self._arrow.ipc.new_stream(sink, table.schema) as stream:

@@ -31,9 +31,9 @@ from umekomi_shared.errors import (
     UnreachableError,
     unpack_error,
 )
-from umekomi_shared.messages import Reply, Request, Terms
+from umekomi_shared.messages import Reply, Request, ServerConfig
 
-TICK = 0.1  # `tend` wants to be called this often while a call waits
+TICK = 0.1  # `maintain` wants to be called this often while a call waits
 _PING_EVERY = 0.5
 _RENEW_AFTER = 5.0
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -42,19 +42,19 @@ _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
 @dataclass
-class Peer:
+class RemoteServer:
     """What all of one client's connections know of its server."""
 
     address: Address
     connect_timeout: float
     reconnect_timeout: float
-    terms: Terms | None = None
+    config: ServerConfig | None = None
     fingerprint: str = ""
     has_answered: bool = False
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingRequest:
     """One request, and in time its reply or its error."""
 
     request: Request
@@ -78,13 +78,13 @@ def out_of_files() -> UnreachableError:
 
 
 class Connection:
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
+    def __init__(self, server: RemoteServer) -> None:
+        self.server = server
         self.pid = os.getpid()
         self._ids = itertools.count(1)
-        self._sent: dict[int, Ticket] = {}
-        self._unsent: list[Ticket] = []  # refused as BUSY, or lost
-        self._tended = self._pinged = time.monotonic()
+        self._sent: dict[int, PendingRequest] = {}
+        self._unsent: list[PendingRequest] = []  # refused as BUSY, or lost
+        self._maintained_at = self._pinged_at = time.monotonic()
         self._silence = 0.0
         self._renew_at = _RENEW_AFTER
         self._refusals = 0
@@ -96,17 +96,17 @@ class Connection:
         """A socket doesn't survive a fork."""
         return self.pid == os.getpid() and self.is_open
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, pending: PendingRequest) -> None:
         if not self._sent and not self._unsent:
-            self._tended = self._pinged = time.monotonic()
+            self._maintained_at = self._pinged_at = time.monotonic()
             self._silence = 0.0
-        self._send(ticket)
+        self._send(pending)
 
-    def cancel(self, tickets: list[Ticket]) -> None:
+    def cancel(self, requests: list[PendingRequest]) -> None:
         if not self.is_usable:
             return
-        ids = [ticket.id for ticket in tickets if self._sent.pop(ticket.id, None)]
-        self._unsent = [ticket for ticket in self._unsent if ticket not in tickets]
+        ids = [pending.id for pending in requests if self._sent.pop(pending.id, None)]
+        self._unsent = [pending for pending in self._unsent if pending not in requests]
         if ids:
             self._send_ids(messages.CANCEL, ids)
         if not (self._sent or self._unsent or self._monitor.closed):
@@ -119,7 +119,7 @@ class Connection:
             parts = [self.socket.recv(copy=False)]
             while parts[-1].more:
                 parts.append(self.socket.recv(copy=False))
-            self._silence, self._refusals, self.peer.has_answered = 0.0, 0, True
+            self._silence, self._refusals, self.server.has_answered = 0.0, 0, True
             self._stop_monitor()
             try:
                 self._take(messages.read_reply(parts[0].bytes), [part.buffer for part in parts[1:]])
@@ -127,14 +127,14 @@ class Connection:
                 self.fail_all(error)
 
     @property
-    def needs_tending(self) -> bool:
-        return time.monotonic() - self._tended >= TICK / 2
+    def needs_maintenance(self) -> bool:
+        return time.monotonic() - self._maintained_at >= TICK / 2
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         now = time.monotonic()
         # Only time spent listening counts, so a laptop's sleep or a paused stream is not the server's silence.
-        self._silence += min(now - self._tended, 5 * TICK)
-        self._tended = now
+        self._silence += min(now - self._maintained_at, 5 * TICK)
+        self._maintained_at = now
         self._note_refusals()
         if error := self._reason_to_give_up():
             self.fail_all(error)
@@ -142,19 +142,19 @@ class Connection:
             # TCP can take minutes to notice a dead link. A slow link gets longer each time to show that it lives.
             self._renew_at = 2 * self._renew_at + _RENEW_AFTER
             self._renew()
-        elif now - self._pinged > _PING_EVERY:
-            self._pinged = now
+        elif now - self._pinged_at > _PING_EVERY:
+            self._pinged_at = now
             self._send_ids(messages.PING, list(self._sent))
         if self._silence < 2 * _PING_EVERY:
             self._send_again(2)
 
     def fail_all(self, error: UmekomiError) -> None:
-        tickets = [*self._sent.values(), *self._unsent]
-        self.cancel(tickets)
+        requests = [*self._sent.values(), *self._unsent]
+        self.cancel(requests)
         self._silence, self._refusals = 0.0, 0
-        for ticket in tickets:
-            ticket.error = error
-            ticket.wake()
+        for pending in requests:
+            pending.error = error
+            pending.wake()
 
     def close(self) -> None:
         self._close_socket()
@@ -178,7 +178,7 @@ class Connection:
             raise
 
     def _connect(self, socket: zmq.Socket[Any]) -> None:
-        address = self.peer.address
+        address = self.server.address
         socket.linger = 0
         socket.sndhwm = socket.rcvhwm = 0  # Each call bounds what it has in flight.
         socket.ipv6 = address.is_ipv6
@@ -206,17 +206,17 @@ class Connection:
         self._open()
         self._unsent[:0], self._sent = self._sent.values(), {}
 
-    def _send(self, ticket: Ticket) -> None:
+    def _send(self, pending: PendingRequest) -> None:
         # A new id for each try, so that nothing said of an earlier try can be taken for this one.
-        ticket.id = next(self._ids)
-        kind, _, caller, options, rows, body = ticket.request
-        frame = messages.pack(Request(kind, ticket.id, caller, options, rows, body))
-        terms = self.peer.terms
-        if terms and len(frame) > terms.max_message_bytes:  # ZeroMQ would drop it without a word.
-            ticket.error = LimitError.of_message(len(frame), terms.max_message_bytes)
-            ticket.wake()
+        pending.id = next(self._ids)
+        kind, _, caller, options, rows, body = pending.request
+        frame = messages.pack(Request(kind, pending.id, caller, options, rows, body))
+        config = self.server.config
+        if config and len(frame) > config.max_message_bytes:  # ZeroMQ would drop it without a word.
+            pending.error = LimitError.of_message(len(frame), config.max_message_bytes)
+            pending.wake()
         else:
-            self._sent[ticket.id] = ticket
+            self._sent[pending.id] = pending
             self._put(frame)
 
     def _send_ids(self, kind: int, ids: list[int]) -> None:
@@ -226,38 +226,38 @@ class Connection:
     def _put(self, frame: bytes) -> None:
         try:
             self.socket.send(frame, _NOBLOCK)
-        except zmq.Again:  # After a refused handshake ZeroMQ stops connecting. `tend` will make a new socket.
+        except zmq.Again:  # After a refused handshake ZeroMQ stops connecting. `maintain` will make a new socket.
             self._renew_at = min(self._renew_at, self._silence + 1)
 
     def _send_again(self, count: int) -> None:
         due, self._unsent = self._unsent[:count], self._unsent[count:]
-        for ticket in due:
-            self._send(ticket)
+        for pending in due:
+            self._send(pending)
 
     def _take(self, reply: Reply, frames: list[Any]) -> None:
-        peer = self.peer
-        peer.fingerprint = peer.fingerprint or reply.fingerprint
-        if reply.fingerprint and reply.fingerprint != peer.fingerprint:
+        server = self.server
+        server.fingerprint = server.fingerprint or reply.fingerprint
+        if reply.fingerprint and reply.fingerprint != server.fingerprint:
             raise ModelChangedError(
-                f"the server at {peer.address} now has fingerprint {reply.fingerprint}, not {peer.fingerprint}, so its "
-                "vectors don't match the earlier ones; make a new client to use it"
+                f"the server at {server.address} now has fingerprint {reply.fingerprint}, not {server.fingerprint}, "
+                "so its vectors don't match the earlier ones; make a new client to use it"
             )
         if reply.kind == messages.PONG:
-            terms, lost = msgpack.unpackb(reply.body)
-            peer.terms, self._renew_at = Terms(*terms), max(self._renew_at, _RENEW_AFTER)
+            config, lost = msgpack.unpackb(reply.body)
+            server.config, self._renew_at = ServerConfig(*config), max(self._renew_at, _RENEW_AFTER)
             self._unsent += [self._sent.pop(id) for id in lost if id in self._sent]
-        ticket = self._sent.pop(reply.id, None)
-        if ticket is None:
+        pending = self._sent.pop(reply.id, None)
+        if pending is None:
             return
         if reply.kind == messages.BUSY:
-            self._unsent.append(ticket)
+            self._unsent.append(pending)
             return
         if reply.kind == messages.ERROR:
-            ticket.error = unpack_error(msgpack.unpackb(reply.body))
+            pending.error = unpack_error(msgpack.unpackb(reply.body))
         else:
-            ticket.frames = frames
-            ticket.reply = reply  # last, as another thread takes it for the sign that all has come
-        ticket.wake()
+            pending.frames = frames
+            pending.reply = reply  # last, as another thread takes it for the sign that all has come
+        pending.wake()
         self._renew_at = _RENEW_AFTER
         if self._unsent:
             self._send_again(2)
@@ -268,17 +268,17 @@ class Connection:
             self._refusals += 5 if recv_monitor_message(self._monitor)["event"] & _REFUSED else 1
 
     def _reason_to_give_up(self) -> UmekomiError | None:
-        peer = self.peer
-        patience = peer.reconnect_timeout if peer.has_answered else peer.connect_timeout
+        server = self.server
+        patience = server.reconnect_timeout if server.has_answered else server.connect_timeout
         is_over = self._silence > patience
-        if self._refusals >= 5 and (is_over or not peer.has_answered):
-            cause = "refused the key, or uses none" if peer.address.key else "wants a key, or is not a umekomi server"
+        if self._refusals >= 5 and (is_over or not server.has_answered):
+            cause = "refused the key, or uses none" if server.address.key else "wants a key, or is not a umekomi server"
             return AuthError(
-                f"the server at {peer.address} {cause}; `umekomi-server key` there prints the connection string"
+                f"the server at {server.address} {cause}; `umekomi-server key` there prints the connection string"
             )
         if is_over:
             return UnreachableError(
-                f"no umekomi server has answered at {peer.address} for {patience:g} s; "
+                f"no umekomi server has answered at {server.address} for {patience:g} s; "
                 "start one with `umekomi-server serve`, or check the address"
             )
         return None

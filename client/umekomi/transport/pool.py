@@ -16,7 +16,7 @@ import time
 
 import zmq
 
-from umekomi.transport.connection import TICK, Connection, Peer, Ticket, out_of_files
+from umekomi.transport.connection import TICK, Connection, PendingRequest, RemoteServer, out_of_files
 
 
 def _connection_limit() -> int:
@@ -29,12 +29,12 @@ class Waiter:
     """One call's means of sleeping until one of its requests is answered."""
 
     def __init__(self) -> None:
-        self.has_news = False
+        self.has_reply = False
         self.bell: queue.SimpleQueue[None] | None = None  # while it sleeps and another thread listens
         self.alarm: socket.socket | None = None  # while it listens
 
     def wake(self) -> None:
-        self.has_news = True
+        self.has_reply = True
         self.rouse()
 
     def rouse(self) -> None:
@@ -48,31 +48,31 @@ class Waiter:
 class SharedConnection(Connection):
     """Once it is closed, or in the child of a fork, it does nothing, and its calls must move to another."""
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, server: RemoteServer) -> None:
         self.users: set[Waiter] = set()
         # The garbage collector may end a stream, and so cancel, in a thread that holds the lock or is receiving.
         self._lock, self._is_receiving = threading.RLock(), False
         self._listener: Waiter | None = None
         self._sleepers: list[Waiter] = []
         self._alarm: tuple[socket.socket, ...] = ()
-        super().__init__(peer)
+        super().__init__(server)
         try:
             self._alarm = socket.socketpair()
         except OSError:
             self.close()
             raise out_of_files() from None
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, pending: PendingRequest) -> None:
         if self.pid == os.getpid():
             with self._lock:
                 if self.is_open:
-                    super().submit(ticket)
+                    super().submit(pending)
                     self._receive_for_listener()
 
-    def cancel(self, tickets: list[Ticket]) -> None:
+    def cancel(self, requests: list[PendingRequest]) -> None:
         if self.pid == os.getpid():
             with self._lock:
-                super().cancel(tickets)
+                super().cancel(requests)
                 self._receive_for_listener()
 
     def receive(self) -> None:
@@ -93,7 +93,7 @@ class SharedConnection(Connection):
         """Until the waiter has news, or for one TICK."""
         deadline = time.monotonic() + TICK
         try:
-            while not waiter.has_news and self.is_usable and (seconds := deadline - time.monotonic()) > 0:
+            while not waiter.has_reply and self.is_usable and (seconds := deadline - time.monotonic()) > 0:
                 self._wait_once(waiter, seconds)
             with self._lock:
                 if self._sleepers and not self._listener:
@@ -115,10 +115,10 @@ class SharedConnection(Connection):
         with self._lock:
             if not self._listener and self.is_open:
                 self.receive()
-                if self.needs_tending:
-                    self.tend()
+                if self.needs_maintenance:
+                    self.maintain()
                     self.receive()
-            if waiter.has_news or not self.is_open:
+            if waiter.has_reply or not self.is_open:
                 return
             if self._listener:
                 bell = waiter.bell = queue.SimpleQueue()
@@ -147,8 +147,8 @@ class SharedConnection(Connection):
 class Pool:
     """It belongs to one process."""
 
-    def __init__(self, peer: Peer) -> None:
-        self._peer, self._lock = peer, threading.RLock()
+    def __init__(self, server: RemoteServer) -> None:
+        self._server, self._lock = server, threading.RLock()
         self._limit = _connection_limit()
         self.connections: list[SharedConnection] = []
 
@@ -159,7 +159,7 @@ class Pool:
             if chosen is None:
                 self.connections = [one for one in self.connections if one.is_open]
                 if len(self.connections) < self._limit:
-                    self.connections.append(SharedConnection(self._peer))
+                    self.connections.append(SharedConnection(self._server))
                 chosen = min(self.connections, key=lambda one: len(one.users))
             chosen.users.add(waiter)
             return chosen

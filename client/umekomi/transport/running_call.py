@@ -11,74 +11,74 @@ from typing import Any
 import msgpack
 
 from umekomi.calls import Answer, Call, Chunk
-from umekomi.transport.connection import Connection, Ticket
+from umekomi.transport.connection import Connection, PendingRequest
 from umekomi_shared import messages
 from umekomi_shared.errors import CallTimeoutError
 from umekomi_shared.messages import Request
 
 
-class Job:
+class RunningCall:
     def __init__(self, connection: Connection, call: Call[Any], name: str, wake: Callable[[], None]) -> None:
         self._connection, self._call, self._wake = connection, call, wake
         self._caller = call.caller or f"{name}-{os.getpid()}"
         self._deadline = None if call.timeout is None else time.monotonic() + call.timeout
-        self._flying: deque[tuple[Chunk, Ticket]] = deque()
+        self._in_flight: deque[tuple[Chunk, PendingRequest]] = deque()
         self._chunks: Iterator[Chunk] | None = None
         self._all_sent = False
         self._input_failure: Exception | None = None
-        if connection.peer.terms is None:
+        if connection.server.config is None:
             self._submit(Chunk(0, []), Request(messages.PING, 0, body=msgpack.packb([])))
 
-    def __enter__(self) -> Job:
+    def __enter__(self) -> RunningCall:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._flying:
-            self._connection.cancel([ticket for _, ticket in self._flying])
+        if self._in_flight:
+            self._connection.cancel([pending for _, pending in self._in_flight])
 
     @property
     def done(self) -> bool:
-        return self._all_sent and not self._flying and self._input_failure is None
+        return self._all_sent and not self._in_flight and self._input_failure is None
 
     def move_to(self, connection: Connection) -> None:
         """Ask again, on another connection, for all that has not been answered."""
         self._connection = connection
-        for _, ticket in self._flying:
-            if not (ticket.reply or ticket.error):
-                connection.submit(ticket)
+        for _, pending in self._in_flight:
+            if not (pending.reply or pending.error):
+                connection.submit(pending)
 
     def step(self) -> Answer | None:
         """The next answer if it has come. Otherwise None: the driver then waits, unless the job is done."""
-        if not (self._call.lazy and self._has_news):  # A lazy source may block, and must not hold back an answer.
+        if not (self._call.lazy and self._has_reply):  # A lazy source may block, and must not hold back an answer.
             self._fill()
-        if self._has_news:
-            chunk, ticket = self._flying.popleft()
-            if ticket.error:
-                raise self._call.blamed(ticket.error.shifted(chunk.offset))
-            if ticket.request.kind == messages.PING:
+        if self._has_reply:
+            chunk, pending = self._in_flight.popleft()
+            if pending.error:
+                raise self._call.with_argument(pending.error.shifted(chunk.offset))
+            if pending.request.kind == messages.PING:
                 return self.step()
-            assert ticket.reply
-            return Answer(ticket.reply, ticket.frames or (), self._call.options.dtype, len(chunk.texts))
-        if self._input_failure and not self._flying:
+            assert pending.reply
+            return Answer(pending.reply, pending.frames or (), self._call.options.dtype, len(chunk.texts))
+        if self._input_failure and not self._in_flight:
             raise self._input_failure
-        if self._flying and self._deadline is not None and time.monotonic() > self._deadline:
+        if self._in_flight and self._deadline is not None and time.monotonic() > self._deadline:
             raise CallTimeoutError.after(self._call.timeout)
         return None
 
     @property
-    def _has_news(self) -> bool:
-        return bool(self._flying and (self._flying[0][1].reply or self._flying[0][1].error))
+    def _has_reply(self) -> bool:
+        return bool(self._in_flight and (self._in_flight[0][1].reply or self._in_flight[0][1].error))
 
     def _fill(self) -> None:
-        terms, options = self._connection.peer.terms, self._call.options
-        if terms is None or self._all_sent:
+        config, options = self._connection.server.config, self._call.options
+        if config is None or self._all_sent:
             return
         if options.method == "status":
             self._all_sent = True
             self._submit(Chunk(0, []), Request(messages.STATUS, 0))
             return
-        self._chunks = self._chunks or self._call.chunks(terms)
-        while len(self._flying) < terms.window:
+        self._chunks = self._chunks or self._call.chunks(config)
+        while len(self._in_flight) < config.window:
             try:
                 chunk = next(self._chunks)
             except Exception as stop:  # The texts before a bad one are still answered.
@@ -89,10 +89,10 @@ class Job:
             self._submit(chunk, Request(messages.WORK, 0, self._caller, options.packed, len(chunk.texts), body))
             if self._call.lazy:
                 self._connection.receive()
-                if self._has_news:
+                if self._has_reply:
                     return
 
     def _submit(self, chunk: Chunk, request: Request) -> None:
-        ticket = Ticket(request, self._wake)
-        self._flying.append((chunk, ticket))
-        self._connection.submit(ticket)
+        pending = PendingRequest(request, self._wake)
+        self._in_flight.append((chunk, pending))
+        self._connection.submit(pending)

@@ -16,7 +16,7 @@ from umekomi_server.corpus import reading
 from umekomi_server.corpus.local import connected
 from umekomi_server.corpus.output import OutputFolder
 from umekomi_server.corpus.reading import TASK_CPUS
-from umekomi_server.corpus.stages import Embed, Plan, Tokenize
+from umekomi_server.corpus.stages import Embed, JobSetup, Tokenize
 from umekomi_server.processes.machine import FOR_MODEL, FOR_OTHERS
 from umekomi_server.settings import DEFAULT_MODEL, ModelSettings
 from umekomi_server.spec import fingerprint as identity
@@ -55,7 +55,7 @@ def embed_corpus(
     print(corpus.description, file=sys.stderr)
     with folder.claimed(), connected(address):
         try:
-            fingerprint = _run(corpus, target, Plan(chosen, packed, corpus.column, corpus.kept), tokenizers)
+            fingerprint = _run(corpus, target, JobSetup(chosen, packed, corpus.column, corpus.kept), tokenizers)
         except ray.exceptions.RayError as error:
             raise _cause(error) from error
         finally:
@@ -67,34 +67,34 @@ def embed_corpus(
     return fingerprint
 
 
-def _run(corpus: reading.Corpus, target: str, plan: Plan, tokenizers: int | None) -> str:
+def _run(corpus: reading.Corpus, target: str, setup: JobSetup, tokenizers: int | None) -> str:
     """Write the vectors, and return their fingerprint."""
     resources = ray.cluster_resources()
-    gpus = int(resources.get("GPU", 0)) if plan.settings.device == "auto" else 0
+    gpus = int(resources.get("GPU", 0)) if setup.settings.device == "auto" else 0
     models = gpus or sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     tokenizers = tokenizers or (max(1, min(int(resources["CPU"]) - 2 * gpus, 40 * gpus)) if gpus else models)
     # A block is the unit of sharing and of retrying, and its vectors are fifty times the size of its text.
     dataset = corpus.dataset().repartition(target_num_rows_per_block=32_768 if gpus else 1024)
     on_cpu = {"num_cpus": 0.5, "runtime_env": {"env_vars": FOR_OTHERS}}
     on_device = {"num_cpus": TASK_CPUS, "num_gpus": int(gpus > 0), "runtime_env": {"env_vars": FOR_MODEL}}
-    plan = dataclasses.replace(plan, from_tokenizer=_first(Tokenize, plan, on_cpu))
-    plan = dataclasses.replace(plan, from_model=_first(Embed, plan, on_device))
+    setup = dataclasses.replace(setup, from_tokenizer=_first(Tokenize, setup, on_cpu))
+    setup = dataclasses.replace(setup, from_model=_first(Embed, setup, on_device))
     for stage, count, needs in ((Tokenize, tokenizers, on_cpu), (Embed, models, on_device)):
         dataset = dataset.map_batches(
             stage,
-            fn_constructor_args=[plan],
+            fn_constructor_args=[setup],
             batch_size=8192 if gpus and stage is Embed else 512,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=count),
             **needs,
         )
     dataset.write_parquet(target, ray_remote_args={"num_cpus": TASK_CPUS}, use_dictionary=False)
-    return identity.fingerprint(plan.from_model[0], plan.from_tokenizer[1], plan.from_model[1])
+    return identity.fingerprint(setup.from_model[0], setup.from_tokenizer[1], setup.from_model[1])
 
 
-def _first(stage: Any, plan: Plan, needs: dict[str, Any]) -> Any:
+def _first(stage: Any, setup: JobSetup, needs: dict[str, Any]) -> Any:
     """Start one of a stage alone, which also brings out a fault in the set-up before the job does."""
-    return ray.get(ray.remote(max_calls=1, **needs)(lambda: stage(plan).found).remote())
+    return ray.get(ray.remote(max_calls=1, **needs)(lambda: stage(setup).found).remote())
 
 
 def _cause(error: BaseException) -> UmekomiError:

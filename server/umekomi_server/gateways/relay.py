@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from umekomi import AsyncBertClient, InputError, LimitError
 from umekomi.calls import Answer, Call
 from umekomi_server.outputs.plan import check_reply
-from umekomi_server.processes.channel import Link
+from umekomi_server.processes.channel import Channel
 from umekomi_server.processes.child import receive_setup
 from umekomi_server.settings import Settings
 from umekomi_shared.texts import TOO_DEEP
@@ -21,11 +21,11 @@ T = TypeVar("T")
 _SMALL_BODY = 4096
 
 
-class Relay:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+class Gateway:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
         self.settings: Settings
-        self.settings, address, self.bearer_key, self._prefix, self.earlier_ports = receive_setup(link)
+        self.settings, address, self.bearer_key, self._prefix, self.earlier_ports = receive_setup(channel)
         self.client = AsyncBertClient(address, connect_timeout=60)
         self._large = asyncio.Semaphore(16)
         self._large_of: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
@@ -34,10 +34,10 @@ class Relay:
         loop = asyncio.get_running_loop()
 
         def heard() -> None:
-            loop.remove_reader(self.link.socket)
+            loop.remove_reader(self.channel.socket)
             stop()
 
-        loop.add_reader(self.link.socket, heard)
+        loop.add_reader(self.channel.socket, heard)
 
     async def run(self, call: Call[T], user: str) -> T:
         call.caller = self._prefix + user[:100]

@@ -13,7 +13,7 @@ from umekomi_server.model.batch import Inputs
 from umekomi_server.model.devices.ops import Linear, Ops
 from umekomi_server.model.weights import Weights
 from umekomi_server.spec.config_keys import ROBERTAS
-from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.model_spec import ModelSpec
 
 BERTS = ("bert", "roberta", "xlm-roberta")
 # From the layer below, to this layer's output, written into the third argument where there is one.
@@ -29,15 +29,15 @@ class Architecture:
     classifier: Linear | None = None
     head_reads_mean = False
 
-    def __init__(self, config: dict[str, Any], card: Card, weights: Weights, ops: Ops) -> None:
+    def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         raise NotImplementedError
 
 
 class Bert(Architecture):
     """BERT, RoBERTa and XLM-RoBERTa, which differ in where positions begin and in the names of their heads."""
 
-    def __init__(self, config: dict[str, Any], card: Card, weights: Weights, ops: Ops) -> None:
-        width, inner, heads = card.width, config["intermediate_size"], config["num_attention_heads"]
+    def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        width, inner, heads = spec.hidden_size, config["intermediate_size"], config["num_attention_heads"]
         eps, is_roberta = config.get("layer_norm_eps", 1e-12), config["model_type"] in ROBERTAS
         self.stream = ops.stream
 
@@ -78,13 +78,13 @@ class Bert(Architecture):
             dense = Ops(ops.device).linear(*weights.pair(name, width, width))
             return lambda x: dense(x).tanh()
 
-        self.embed, self.layers = embed, [layer(f"encoder.layer.{n}") for n in range(card.depth)]
+        self.embed, self.layers = embed, [layer(f"encoder.layer.{n}") for n in range(spec.num_layers)]
         if "pooler.dense.weight" in weights:
             self.pooler = dense_tanh("pooler.dense")
-        if card.labels:
+        if spec.labels:
             hidden = dense_tanh("classifier.dense" if is_roberta else "pooler.dense")
             last = "classifier.out_proj" if is_roberta else "classifier"
-            score = Ops(ops.device).linear(*weights.pair(last, len(card.labels), width))
+            score = Ops(ops.device).linear(*weights.pair(last, len(spec.labels), width))
             self.classifier = lambda x: score(hidden(x))
 
 
@@ -93,14 +93,14 @@ class ModernBert(Architecture):
 
     stream = torch.float32  # With no norm on it, the residual stream outgrows float16.
 
-    def __init__(self, config: dict[str, Any], card: Card, weights: Weights, ops: Ops) -> None:
-        width, inner, heads = card.width, config["intermediate_size"], config["num_attention_heads"]
+    def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        width, inner, heads = spec.hidden_size, config["intermediate_size"], config["num_attention_heads"]
         attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
         every = config.get("global_attn_every_n_layers", 3)
         kinds = config.get("layer_types") or [
-            "sliding_attention" if n % every else "full_attention" for n in range(card.depth)
+            "sliding_attention" if n % every else "full_attention" for n in range(spec.num_layers)
         ]
-        turns = {kind: ops.keep(_turns(_theta(config, kind), card.max_length, width // heads)) for kind in set(kinds)}
+        turns = {kind: ops.keep(_turns(_theta(config, kind), spec.max_length, width // heads)) for kind in set(kinds)}
 
         def norm(name: str, build: Callable[[Tensor, Tensor, float], Any] = ops.norm) -> Any:
             return build(*weights.pair(name, width, bias=config.get("norm_bias", False)), config.get("norm_eps", 1e-5))
@@ -118,7 +118,7 @@ class ModernBert(Architecture):
             mlp_norm = norm(f"layers.{n}.mlp_norm", ops.pre_norm)
             expand = ops.gated_linear(*weights.pair(f"layers.{n}.mlp.Wi", 2 * inner, width, bias=mlp_bias))
             contract = ops.linear(*weights.pair(f"layers.{n}.mlp.Wo", width, inner, bias=mlp_bias))
-            final_norm = norm("final_norm") if n == card.depth - 1 else None
+            final_norm = norm("final_norm") if n == spec.num_layers - 1 else None
             reach = config.get("local_attention", 128) // 2 if kinds[n] == "sliding_attention" else None
 
             def forward(x: Tensor, inputs: Inputs, out: Tensor | None) -> Tensor:
@@ -130,11 +130,11 @@ class ModernBert(Architecture):
 
             return forward
 
-        self.embed, self.layers = embed, [layer(n) for n in range(card.depth)]
-        if card.labels:
+        self.embed, self.layers = embed, [layer(n) for n in range(spec.num_layers)]
+        if spec.labels:
             plain = Ops(ops.device)
             dense = plain.linear(*weights.pair("head.dense", width, width, bias=config.get("classifier_bias", False)))
-            head_norm, score = norm("head.norm"), plain.linear(*weights.pair("classifier", len(card.labels), width))
+            head_norm, score = norm("head.norm"), plain.linear(*weights.pair("classifier", len(spec.labels), width))
             self.classifier = lambda x: score(head_norm(F.gelu(dense(x))))
             self.head_reads_mean = config.get("classifier_pooling", "cls") == "mean"
 

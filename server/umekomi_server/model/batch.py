@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from umekomi_server.spec.tokens import ID, SECOND, WINDOW
 
-_SMALLEST_LANE = 200  # tokens; under this, reading the weights once for each lane costs more than lanes save
+_MIN_SHARD_TOKENS = 200  # tokens; under this, reading the weights once for each lane costs more than lanes save
 
 
 class Inputs(NamedTuple):
@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
         return cls(ids, segments, positions, starts, ends, runs)
 
 
-class Lane(NamedTuple):
+class Shard(NamedTuple):
     """A stretch of a batch that can run by itself."""
 
     start: int
@@ -38,10 +38,10 @@ class Lane(NamedTuple):
     runs: list[tuple[int, int]]
 
 
-class Batch:
-    """The windows lie in up to `lanes` lanes, each sorted by length. With 0 they lie as given."""
+class PackedBatch:
+    """The windows lie in up to `shards` lanes, each sorted by length. With 0 they lie as given."""
 
-    def __init__(self, tokens: np.ndarray, lanes: int) -> None:
+    def __init__(self, tokens: np.ndarray, shards: int) -> None:
         count = len(tokens)
         (firsts,) = (tokens & WINDOW).nonzero()
         lengths = np.concatenate([firsts[1:], [count]]) - firsts
@@ -49,9 +49,9 @@ class Batch:
         self.firsts = firsts  # where each window begins in `tokens`
         self.starts = firsts  # and where in `table`
         self._rows: np.ndarray | None = None
-        self.lanes = [Lane(0, count, [(count, 1)])]
-        if lanes and len(lengths) > 1:
-            order, self.lanes = _dealt(lengths.tolist(), lanes)
+        self.shards = [Shard(0, count, [(count, 1)])]
+        if shards and len(lengths) > 1:
+            order, self.shards = _dealt(lengths.tolist(), shards)
             self.starts = np.empty_like(firsts)
             self.starts[order] = np.cumsum(lengths[order]) - lengths[order]
             self._rows = np.arange(count) + np.repeat(self.starts - firsts, lengths)
@@ -72,11 +72,11 @@ class Batch:
         return F.embedding_bag(both[: len(rows)], state, both[len(rows) :], mode=mode)
 
 
-def _dealt(lengths: list[int], count: int) -> tuple[np.ndarray, list[Lane]]:
+def _dealt(lengths: list[int], count: int) -> tuple[np.ndarray, list[Shard]]:
     """The windows in lanes of near-equal size, or in one lane where they are too few for that."""
     left, total = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), sum(lengths)
     order: list[int] = []
-    lanes: list[Lane] = []
+    shards: list[Shard] = []
     start = 0
     for remaining in range(count, 0, -1):
         room, taken, passed = -(-(total - start) // remaining), [], []
@@ -87,12 +87,12 @@ def _dealt(lengths: list[int], count: int) -> tuple[np.ndarray, list[Lane]]:
             else:
                 passed.append(window)
         left, sizes = passed, [lengths[window] for window in reversed(taken)]
-        if count > 1 and not _SMALLEST_LANE <= sum(sizes) <= 1.08 * total / count:
+        if count > 1 and not _MIN_SHARD_TOKENS <= sum(sizes) <= 1.08 * total / count:
             return _dealt(lengths, 1)
         order += reversed(taken)
-        lanes.append(Lane(start, start + sum(sizes), list(Counter(sizes).items())))
+        shards.append(Shard(start, start + sum(sizes), list(Counter(sizes).items())))
         start += sum(sizes)
-    return np.array(order), lanes
+    return np.array(order), shards
 
 
 def pad(table: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from umekomi_server.model import pooling
-from umekomi_server.model.batch import Batch
+from umekomi_server.model.batch import PackedBatch
 from umekomi_server.model.encoder import Encoder
 from umekomi_server.model.model import Model
 from umekomi_server.model.pooling import Groups, Partials
-from umekomi_server.outputs.plan import POOLER, Recipe
+from umekomi_server.outputs.plan import POOLER, Plan
 from umekomi_server.spec.tokens import TEXT, WINDOW, Piece, as_array, split_at
 from umekomi_shared.errors import InputError, ServerError, UmekomiError
 
@@ -25,7 +25,7 @@ Result = bytes | memoryview | UmekomiError
 
 
 class Work(NamedTuple):
-    recipe: Recipe
+    plan: Plan
     tokens: bytes
     partial: bool = False
 
@@ -57,13 +57,13 @@ class Engine:
     def run(self, works: list[Work]) -> list[Result]:
         return self.collect(self.launch(works))
 
-    def run_chunk(self, recipe: Recipe, pieces: list[Piece]) -> list[bytes | memoryview]:
+    def run_chunk(self, plan: Plan, pieces: list[Piece]) -> list[bytes | memoryview]:
         """A chunk's rows, for those who have no scheduler."""
-        results = self._overlapped(Work(recipe, piece.tokens, piece.partial) for piece in pieces)
+        results = self._overlapped(Work(plan, piece.tokens, piece.partial) for piece in pieces)
         frames = []
         for (first, is_partial), own in itertools.groupby(pieces, lambda piece: (piece.first, piece.partial)):
             parts = [_unless_error(next(results), first) for _ in own]
-            frames += [_unless_error(self.merged(recipe, b"".join(parts)), first)] if is_partial else parts
+            frames += [_unless_error(self.merged(plan, b"".join(parts)), first)] if is_partial else parts
         return frames
 
     def launch(self, works: list[Work]) -> Launched:
@@ -88,29 +88,29 @@ class Engine:
 
     def run_alone(self, work: Work, before_text: Callable[[int], None] = lambda _: None) -> Result:
         """One window at a time, in float32 where need be, so that a failure is the text's own."""
-        if not self._needs_encoder(work.recipe):
+        if not self._needs_encoder(work.plan):
             return self._without_encoder(work)
         done = []
         for index, text in enumerate(split_at(work.tokens, TEXT)):
             before_text(index)
             try:
-                parts = b"".join(self._window_alone(Work(work.recipe, window)) for window in split_at(text, WINDOW))
+                parts = b"".join(self._window_alone(Work(work.plan, window)) for window in split_at(text, WINDOW))
             except UmekomiError as error:
                 return error.at(index)
-            result = parts if work.partial else self.merged(work.recipe, parts)
+            result = parts if work.partial else self.merged(work.plan, parts)
             if isinstance(result, UmekomiError):
                 return result.at(index)
             done.append(result)
         return b"".join(done)
 
-    def merged(self, recipe: Recipe, partials: bytes) -> Result:
+    def merged(self, plan: Plan, partials: bytes) -> Result:
         """The rows of a text, from the partial rows of its windows."""
         if not partials:
             return b""
-        rows = self._finished(Partials.from_bytes(partials), recipe)
+        rows = self._finished(Partials.from_bytes(partials), plan)
         if np.isfinite(rows).all():
             return rows.tobytes()
-        return ServerError(f"has a vector that is not finite as {recipe.options.dtype}", 0)
+        return ServerError(f"has a vector that is not finite as {plan.options.dtype}", 0)
 
     def _overlapped(self, works: Iterable[Work]) -> Iterator[Result]:
         """Each is launched before the one ahead of it is collected."""
@@ -122,21 +122,21 @@ class Engine:
 
     @torch.inference_mode()
     def _launch(self, works: list[Work], encoder: Encoder) -> Launched:
-        sharing: dict[Recipe, list[int]] = {}
+        sharing: dict[Plan, list[int]] = {}
         for at, work in enumerate(works):
-            sharing.setdefault(work.recipe, []).append(at)
-        sharing = {recipe: members for recipe, members in sharing.items() if self._needs_encoder(recipe)}
+            sharing.setdefault(work.plan, []).append(at)
+        sharing = {plan: members for plan, members in sharing.items() if self._needs_encoder(plan)}
         launched = Launched(works)
         if not sharing:
             return launched
         tokens = as_array(b"".join([works[at].tokens for members in sharing.values() for at in members]))
-        batch = Batch(tokens, encoder.lanes)
-        states = encoder.states(batch, {layer for recipe in sharing for layer in recipe.layers})
+        batch = PackedBatch(tokens, encoder.shards)
+        states = encoder.states(batch, {layer for plan in sharing for layer in plan.layers})
         start = 0
-        for recipe, members in sharing.items():
+        for plan, members in sharing.items():
             end = start + sum([len(works[at].tokens) for at in members]) // 4
-            groups = pooling.groups_of(tokens[start:end], recipe)
-            values = pooling.pool(states, batch, start, groups, recipe, self.model.card.scoring)
+            groups = pooling.groups_of(tokens[start:end], plan)
+            values = pooling.pool(states, batch, start, groups, plan, self.model.spec.scoring)
             launched.pooled.append(_Pooled(members, groups, values.to("cpu", non_blocking=True)))
             start = end
         if encoder.device.type == "cuda":
@@ -150,7 +150,7 @@ class Engine:
             bounds = itertools.pairwise(np.searchsorted(origins, ends).tolist())
             owns = [Partials(*(column[start:end] for column in partials)) for start, end in bounds]
             return [self._result(work, own) for work, own in zip(works, owns)]
-        rows = self._finished(partials, works[0].recipe)
+        rows = self._finished(partials, works[0].plan)
         bounds = itertools.pairwise(np.searchsorted(origins[partials.opens], ends).tolist())
         is_sound = np.isfinite(rows).all()
         return [
@@ -161,15 +161,15 @@ class Engine:
         ]
 
     def _result(self, work: Work, partials: Partials) -> Result:
-        rows = partials.values if work.partial else self._finished(partials, work.recipe)
+        rows = partials.values if work.partial else self._finished(partials, work.plan)
         if not np.isfinite(rows).all():
             return self.run_alone(work)
         return partials.to_bytes() if work.partial else rows.tobytes()
 
-    def _finished(self, partials: Partials, recipe: Recipe) -> np.ndarray:
+    def _finished(self, partials: Partials, plan: Plan) -> np.ndarray:
         with np.errstate(all="ignore"):  # What is not finite is found afterwards.
-            rows = pooling.merge(partials, recipe.reductions)
-            return pooling.finish(self.model.dense(rows) if recipe.dense else rows, recipe)
+            rows = pooling.merge(partials, plan.reductions)
+            return pooling.finish(self.model.dense(rows) if plan.dense else rows, plan)
 
     def _window_alone(self, work: Work) -> bytes:
         for is_exact in (False, True):
@@ -184,12 +184,12 @@ class Engine:
                 return Partials(values.numpy(), groups.weights, groups.opens).to_bytes()
         raise ServerError("has a vector that is not finite, even in float32")
 
-    def _needs_encoder(self, recipe: Recipe) -> bool:
-        return bool(recipe.layers) and (recipe.layers != (POOLER,) or self.model.encoder.has_pooler)
+    def _needs_encoder(self, plan: Plan) -> bool:
+        return bool(plan.layers) and (plan.layers != (POOLER,) or self.model.encoder.has_pooler)
 
     def _without_encoder(self, work: Work) -> Result:
-        if work.recipe.options.method == "neighbors":
-            return msgpack.packb(self.model.static.neighbors(as_array(work.tokens), work.recipe.options))
+        if work.plan.options.method == "neighbors":
+            return msgpack.packb(self.model.static.neighbors(as_array(work.tokens), work.plan.options))
         return InputError("this model has no pooler, so it has no CLS_POOLED; CLS_TOKEN gives the first token's vector")
 
 

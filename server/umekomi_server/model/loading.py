@@ -12,8 +12,8 @@ from umekomi_server.model.architectures import BERTS, Bert, architecture_of
 from umekomi_server.model.devices.ops import Ops
 from umekomi_server.model.encoder import Encoder, PackedEncoder
 from umekomi_server.model.weights import Weights
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_server.spec.sentence_folder import dense_activation
 from umekomi_shared.errors import SetupError
 
@@ -39,33 +39,33 @@ def has_vnni() -> bool:
     return _uses_avx512() and torch.cpu._is_vnni_supported()
 
 
-def check_runnable(source: Source, card: Card, device: torch.device, precision: str) -> None:
+def check_runnable(files: ModelFiles, spec: ModelSpec, device: torch.device, precision: str) -> None:
     """All that can be refused before the weights are fetched."""
-    kind, positions = source.config["model_type"], source.config.get("position_embedding_type") or "absolute"
+    kind, positions = files.config["model_type"], files.config.get("position_embedding_type") or "absolute"
     if kind in BERTS and positions != "absolute":  # transformers ignores it
         raise SetupError(
-            f"{source.name} has position_embedding_type {positions}, which umekomi lacks; choose another model"
+            f"{files.name} has position_embedding_type {positions}, which umekomi lacks; choose another model"
         )
-    architecture = architecture_of(source.config)
+    architecture = architecture_of(files.config)
     if architecture is None:
         from umekomi_server.model.transformers_encoder import model_class_of
 
-        model_class_of(source.name, source.config, with_head=bool(card.labels))
+        model_class_of(files.name, files.config, with_head=bool(spec.labels))
     if precision == "int8" and not (architecture is Bert and device.type == "cpu" and has_vnni()):
         raise SetupError("--precision int8 is for BERT, RoBERTa and XLM-RoBERTa, on a CPU with AVX-512 VNNI")
     if precision == "bfloat16" and not (device.type == "cpu" and has_bfloat16()):
         raise SetupError("--precision bfloat16 is for a CPU with AVX-512 bfloat16 or AMX")
 
 
-def plain_encoder(source: Source, card: Card, weights: Weights, device: torch.device) -> Encoder:
-    return _encoder(source, card, weights, Ops(device), torch.float32)
+def plain_encoder(files: ModelFiles, spec: ModelSpec, weights: Weights, device: torch.device) -> Encoder:
+    return _encoder(files, spec, weights, Ops(device), torch.float32)
 
 
 def fast_encoders(
-    source: Source, card: Card, weights: Weights, device: torch.device, precision: str
+    files: ModelFiles, spec: ModelSpec, weights: Weights, device: torch.device, precision: str
 ) -> list[Callable[[], Encoder]]:
     """The fastest first. Each may fail to build or to run."""
-    build, architecture = functools.partial(_encoder, source, card, weights), architecture_of(source.config)
+    build, architecture = functools.partial(_encoder, files, spec, weights), architecture_of(files.config)
     if device.type == "cuda":
         return [lambda: build(_gpu_ops(device), torch.float16)] if precision == "auto" else []
 
@@ -79,14 +79,14 @@ def fast_encoders(
     return chosen + ([on_cpu(torch.float32)] if architecture and torch.backends.mkldnn.is_available() else [])
 
 
-def dense_layers(source: Source, card: Card) -> tuple[Callable[[np.ndarray], np.ndarray], bytes]:
+def dense_layers(files: ModelFiles, spec: ModelSpec) -> tuple[Callable[[np.ndarray], np.ndarray], bytes]:
     """A sentence-transformers model's dense layers as one function, and their digest."""
-    layers, digest, width = [], b"", card.width
-    for folder in card.dense:
-        config, weights = source.json(f"{folder}/config.json"), Weights(source, f"{folder}/")
-        activation = dense_activation(source, folder)
+    layers, digest, width = [], b"", spec.hidden_size
+    for folder in spec.dense:
+        config, weights = files.json(f"{folder}/config.json"), Weights(files, f"{folder}/")
+        activation = dense_activation(files, folder)
         pair = weights.pair("linear", config["out_features"], width, bias=config.get("bias", True))
-        weights.refuse_unrun(weights.untaken, card.depth)
+        weights.refuse_unrun(weights.untaken, spec.num_layers)
         layers += [Ops(torch.device("cpu")).linear(*pair), getattr(torch.nn, activation)()]
         digest, width = digest + weights.digest() + activation.encode(), config["out_features"]
 
@@ -114,19 +114,19 @@ def _cpu_ops(dtype: torch.dtype, is_int8: bool) -> Ops:
     return Int8Ops(dtype) if is_int8 else OneDnnOps(dtype)
 
 
-def _encoder(source: Source, card: Card, weights: Weights, ops: Ops, dtype: torch.dtype) -> Encoder:
-    architecture = architecture_of(source.config)
+def _encoder(files: ModelFiles, spec: ModelSpec, weights: Weights, ops: Ops, dtype: torch.dtype) -> Encoder:
+    architecture = architecture_of(files.config)
     if architecture is None:
-        from umekomi_server.model.transformers_encoder import PaddedEncoder
+        from umekomi_server.model.transformers_encoder import TransformersEncoder
 
-        return PaddedEncoder(source.config, card, weights, ops.device, dtype)
+        return TransformersEncoder(files.config, spec, weights, ops.device, dtype)
     try:
-        model = architecture(source.config, card, weights, ops)
+        model = architecture(files.config, spec, weights, ops)
     except KeyError as error:
-        raise SetupError(f"the configuration of {source.name} lacks {error}; copy or download it again") from None
-    weights.refuse_unrun(weights.untaken, card.depth)
+        raise SetupError(f"the configuration of {files.name} lacks {error}; copy or download it again") from None
+    weights.refuse_unrun(weights.untaken, spec.num_layers)
     if ops.device.type == "cuda" and ops.bears_capture:
         from umekomi_server.model.devices.cuda.graphs import GraphedEncoder
 
-        return GraphedEncoder(model, ops, card.width)
+        return GraphedEncoder(model, ops, spec.hidden_size)
     return PackedEncoder(model, ops)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umekomi_server.model.batch import Batch, upload
-from umekomi_server.outputs.plan import LOGITS, Recipe
+from umekomi_server.model.batch import PackedBatch, upload
+from umekomi_server.outputs.plan import LOGITS, Plan
 from umekomi_server.spec.tokens import SKIP, TEXT, WINDOW, WORD
 
 
@@ -40,38 +40,38 @@ class Partials(NamedTuple):
         return cls(table[:, 3:], table[:, 1], table[:, 2] != 0)
 
 
-def groups_of(tokens: np.ndarray, recipe: Recipe) -> Groups:
+def groups_of(tokens: np.ndarray, plan: Plan) -> Groups:
     windows = np.flatnonzero(tokens & WINDOW)
     ends = np.append(windows[1:], len(tokens))
     opens = tokens[windows] & TEXT != 0
-    if recipe.rows in ("first", "last", "head"):
-        places = ends - 1 if recipe.rows == "last" else windows
+    if plan.rows in ("first", "last", "head"):
+        places = ends - 1 if plan.rows == "last" else windows
         return Groups(places, np.arange(len(windows)), windows, ends - windows, opens)
     places = np.flatnonzero(tokens & SKIP == 0)
     offsets = np.searchsorted(places, windows)
-    if recipe.rows == "all":
+    if plan.rows == "all":
         return Groups(places, offsets, windows, np.searchsorted(places, ends) - offsets, opens)
-    opens = tokens[places] & WORD != 0 if recipe.rows == "words" else np.ones(len(places), bool)
+    opens = tokens[places] & WORD != 0 if plan.rows == "words" else np.ones(len(places), bool)
     begins = opens.copy()
     begins[offsets[offsets < len(places)]] = True
     offsets = np.flatnonzero(begins)
     return Groups(places, offsets, places[offsets], np.diff(offsets, append=len(places)), opens[offsets])
 
 
-def pool(states: dict[int, Tensor], batch: Batch, start: int, groups: Groups, recipe: Recipe, scoring: str) -> Tensor:
+def pool(states: dict[int, Tensor], batch: PackedBatch, start: int, groups: Groups, plan: Plan, scoring: str) -> Tensor:
     """A row for each group, whose places count from `start` of the batch."""
-    layers = [states[layer] for layer in recipe.layers]
-    if recipe.rows == "head":
+    layers = [states[layer] for layer in plan.layers]
+    if plan.rows == "head":
         first = np.count_nonzero(batch.tokens[:start] & WINDOW)
         rows = layers[0][first : first + len(groups.offsets)].float()
-        if recipe.layers == (LOGITS,) and scoring != "regression":
+        if plan.layers == (LOGITS,) and scoring != "regression":
             return rows.softmax(1) if scoring == "softmax" else rows.sigmoid()
         return rows
-    if weights := recipe.options.layer_weights:
+    if weights := plan.options.layer_weights:
         factors = upload(np.array(weights, np.float32), layers[0].device)
         layers = [torch.tensordot(factors, torch.stack(layers).float(), 1)]
     places = groups.places + start
-    parts = [batch.reduced(layer, places, groups.offsets, mode) for mode in recipe.reductions for layer in layers]
+    parts = [batch.reduced(layer, places, groups.offsets, mode) for mode in plan.reductions for layer in layers]
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float()
 
 
@@ -96,8 +96,8 @@ def merge(partials: Partials, reductions: tuple[str, ...]) -> np.ndarray:
     return merged
 
 
-def finish(rows: np.ndarray, recipe: Recipe) -> np.ndarray:
-    rows = rows[:, : recipe.width]
-    if recipe.normalize:
+def finish(rows: np.ndarray, plan: Plan) -> np.ndarray:
+    rows = rows[:, : plan.width]
+    if plan.normalize:
         rows = rows / np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None].clip(1e-12)
-    return np.ascontiguousarray(rows, recipe.options.dtype)
+    return np.ascontiguousarray(rows, plan.options.dtype)

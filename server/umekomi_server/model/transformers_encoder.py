@@ -10,10 +10,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from umekomi_server.model.batch import Batch
+from umekomi_server.model.batch import PackedBatch
 from umekomi_server.model.weights import Weights
 from umekomi_server.outputs.plan import LOGITS
-from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_server.spec.tokens import ID, SECOND
 from umekomi_shared.errors import SetupError
 
@@ -70,18 +70,20 @@ def padded_inputs(
     return {name: torch.from_numpy(array).to(model.device, torch.long) for name, array in given.items()}, places
 
 
-class PaddedEncoder:
-    lanes = 0
+class TransformersEncoder:
+    shards = 0
 
-    def __init__(self, config: dict[str, Any], card: Card, weights: Weights, device: torch.device, dtype: torch.dtype):
-        model, self.has_pooler = load_transformer(config, weights, with_head=bool(card.labels))
+    def __init__(
+        self, config: dict[str, Any], spec: ModelSpec, weights: Weights, device: torch.device, dtype: torch.dtype
+    ):
+        model, self.has_pooler = load_transformer(config, weights, with_head=bool(spec.labels))
         self._model, self._dtype = model.to(device), dtype
         self.device, self.precision = device, f"{str(dtype).removeprefix('torch.')} (transformers)"
         self._base_output: Any = None
         # A classifier doesn't return its encoder's pooler output.
         model.base_model.register_forward_hook(lambda _, __, output: setattr(self, "_base_output", output))
 
-    def states(self, batch: Batch, wanted: Collection[int]) -> dict[int, Tensor]:
+    def states(self, batch: PackedBatch, wanted: Collection[int]) -> dict[int, Tensor]:
         states: dict[int, Tensor] = {}
         for windows in _similar(batch.lengths):
             inputs, places = padded_inputs(batch.tokens, batch.starts[windows], batch.lengths[windows], self._model)

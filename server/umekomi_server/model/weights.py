@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import safetensors.torch
 import torch
 
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_server.spec.hub import WEIGHT_FILES
 from umekomi_shared.errors import SetupError
 
@@ -29,11 +29,11 @@ _MISMATCH = "check that its config.json and its weights are of the same model"
 
 
 class Weights:
-    def __init__(self, source: Source, folder: str) -> None:
-        self.origin = source.name
-        self._is_cut_short = source.config.get("num_hidden_layers") != source.saved_config.get("num_hidden_layers")
+    def __init__(self, files: ModelFiles, folder: str) -> None:
+        self.origin = files.name
+        self._is_cut_short = files.config.get("num_hidden_layers") != files.saved_config.get("num_hidden_layers")
         self.as_saved = {
-            name: tensor for file in _files(source, folder) for name, tensor in _load(source, file).items()
+            name: tensor for file in _weight_files(files, folder) for name, tensor in _load(files, file).items()
         }
         self._tensors = {_plain(name): tensor for name, tensor in self.as_saved.items()}
         self.untaken = set(self._tensors)
@@ -90,27 +90,27 @@ def _plain(name: str) -> str:
     return stem + dot + _OLD_NAMES.get(last, last)
 
 
-def _files(source: Source, folder: str) -> list[str]:
+def _weight_files(files: ModelFiles, folder: str) -> list[str]:
     for file in (folder + name for name in WEIGHT_FILES):
-        if source.has(file):
+        if files.has(file):
             return [file]
-        if index := source.json(file + ".index.json"):
+        if index := files.json(file + ".index.json"):
             return sorted({folder + shard for shard in index["weight_map"].values()})
     raise SetupError(
-        f"{source.name} has no {folder}model.safetensors or {folder}pytorch_model.bin; copy or download the whole model"
+        f"{files.name} has no {folder}model.safetensors or {folder}pytorch_model.bin; copy or download the whole model"
     )
 
 
-def _load(source: Source, file: str) -> dict[str, torch.Tensor]:
-    source.check(file)
-    path = source.on_disk(file)
+def _load(files: ModelFiles, file: str) -> dict[str, torch.Tensor]:
+    files.check(file)
+    path = files.on_disk(file)
     try:
         if file.endswith(".safetensors"):
-            return safetensors.torch.load_file(path) if path else safetensors.torch.load(source.read(file))
-        found = torch.load(path or io.BytesIO(source.read(file)), map_location="cpu", weights_only=True)
+            return safetensors.torch.load_file(path) if path else safetensors.torch.load(files.read(file))
+        found = torch.load(path or io.BytesIO(files.read(file)), map_location="cpu", weights_only=True)
         return {name: tensor.detach() for name, tensor in found.items()}
     except Exception as error:
         raise SetupError(
-            f"{file} of {source.name} is damaged, or holds more than tensors ({type(error).__name__}); "
+            f"{file} of {files.name} is damaged, or holds more than tensors ({type(error).__name__}); "
             "download it again, or save it as safetensors, since no code in a checkpoint is run"
         ) from error

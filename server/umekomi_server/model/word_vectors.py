@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from gensim.models import KeyedVectors
 
-from umekomi_server.model.batch import Batch
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.tokens import STATIC_SPECIALS
+from umekomi_server.model.batch import PackedBatch
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.tokens import WORD_VECTOR_SPECIALS
 from umekomi_shared.errors import SetupError
 from umekomi_shared.options import Options
 
 
-class StaticEncoder:
+class WordVectorEncoder:
     device, precision = torch.device("cpu"), "float32 (word vectors)"
-    lanes, has_pooler = 0, False
+    shards, has_pooler = 0, False
 
-    def __init__(self, source: Source) -> None:
-        is_binary = bool(re.search(r"\.bin(\.gz|\.bz2)?$", source.path))
+    def __init__(self, files: ModelFiles) -> None:
+        is_binary = bool(re.search(r"\.bin(\.gz|\.bz2)?$", files.path))
         try:
-            table = KeyedVectors.load_word2vec_format(source.path, binary=is_binary)
+            table = KeyedVectors.load_word2vec_format(files.path, binary=is_binary)
         except (ValueError, EOFError, IndexError, OSError) as error:
             form = "binary" if is_binary else "text"
             raise SetupError(
-                f"{source.name} can't be read in word2vec's {form} format ({str(error)[:200]}); "
+                f"{files.name} can't be read in word2vec's {form} format ({str(error)[:200]}); "
                 "it must be UTF-8, and a binary file's name must end in .bin"
             ) from None
         count = len(table.key_to_index)  # A repeated word leaves an empty slot at the end.
@@ -39,13 +39,13 @@ class StaticEncoder:
     def digest(self) -> bytes:
         return hashlib.sha256(self._vectors.data).digest()
 
-    def states(self, batch: Batch, wanted: Collection[int]) -> dict[int, torch.Tensor]:
+    def states(self, batch: PackedBatch, wanted: Collection[int]) -> dict[int, torch.Tensor]:
         # The special ids get some word's row, and are never pooled.
-        return {0: torch.from_numpy(self._vectors.take(batch.table[0] - len(STATIC_SPECIALS), 0, mode="clip"))}
+        return {0: torch.from_numpy(self._vectors.take(batch.table[0] - len(WORD_VECTOR_SPECIALS), 0, mode="clip"))}
 
     def neighbors(self, ids: np.ndarray, options: Options) -> list[tuple[str, float]]:
         """The last `options.negatives` words count against. 3CosMul is that of Levy and Goldberg (2014)."""
-        given = ids - len(STATIC_SPECIALS)
+        given = ids - len(WORD_VECTOR_SPECIALS)
         units = self._vectors[given] / self._norms[given, None]
         signs = np.where(np.arange(len(given)) < len(given) - options.negatives, 1, -1).astype(np.float32)
         if options.measure == "cosine":

@@ -24,7 +24,7 @@ _IDLE_SECONDS = 1
 WATCH_SECONDS = 0.002
 
 
-class Link:
+class Channel:
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
         self.is_serving = False

@@ -1,4 +1,4 @@
-"""Starting a child process, and what every child does around its own `run(link)`."""
+"""Starting a child process, and what every child does around its own `run(channel)`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import threading
 import traceback
 from typing import Any
 
-from umekomi_server.processes.channel import FAILED, Link
+from umekomi_server.processes.channel import FAILED, Channel
 from umekomi_server.settings import Settings
 from umekomi_shared.errors import UmekomiError
 
@@ -35,7 +35,7 @@ class Child:
                 start_new_session=True,
                 env={"PYTHONSAFEPATH": "1", **(environment or {}), **os.environ},
             )
-        self.link = Link(ours)
+        self.channel = Channel(ours)
 
     def kill(self) -> None:
         if self.process.returncode is None:
@@ -43,15 +43,15 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
         assert self.process.stdin
         self.process.stdin.close()
-        self.link.socket.close()
+        self.channel.socket.close()
 
 
 def setup_message(settings: Settings, *more: Any) -> tuple[Any, ...]:
     return (dataclasses.asdict(settings), *more)
 
 
-def receive_setup(link: Link) -> tuple[Any, ...]:
-    settings, *more = link.receive()
+def receive_setup(channel: Channel) -> tuple[Any, ...]:
+    settings, *more = channel.receive()
     return (Settings(**settings), *more)
 
 
@@ -79,20 +79,20 @@ def _main(module: str, descriptor: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     start_logging()
-    link = Link(socket.socket(fileno=int(descriptor)))
-    link.socket.set_inheritable(False)
+    channel = Channel(socket.socket(fileno=int(descriptor)))
+    channel.socket.set_inheritable(False)
     try:
-        importlib.import_module(module).run(link)
+        importlib.import_module(module).run(channel)
     except (EOFError, ConnectionError):
         pass
     except UmekomiError as error:
-        link.send((FAILED, str(error)))
+        channel.send((FAILED, str(error)))
     except Exception as error:
-        if link.is_serving:
+        if channel.is_serving:
             log_fault(module, error)
         else:
             traceback.print_exc()
-            link.send((FAILED, f"{type(error).__name__}: {error}"))
+            channel.send((FAILED, f"{type(error).__name__}: {error}"))
     os.killpg(0, signal.SIGKILL)
 
 

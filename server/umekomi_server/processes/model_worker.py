@@ -12,30 +12,30 @@ import torch
 
 from umekomi_server.model.engine import Engine, Launched, Result, Work
 from umekomi_server.model.model import Model
-from umekomi_server.outputs.plan import Recipe, cookbook
-from umekomi_server.processes.channel import AT, DEVICES, Link
+from umekomi_server.outputs.plan import Plan, planner
+from umekomi_server.processes.channel import AT, DEVICES, Channel
 from umekomi_server.processes.child import receive_setup
 from umekomi_server.serving.scheduler import MERGE, PARTIAL
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import read_card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import read_spec
 
 
-def run(link: Link) -> None:
-    link.send((DEVICES, torch.cuda.device_count() if torch.cuda.is_available() else 0))
-    settings, path, from_tokenizer, device, threads = receive_setup(link)
+def run(channel: Channel) -> None:
+    channel.send((DEVICES, torch.cuda.device_count() if torch.cuda.is_available() else 0))
+    settings, path, from_tokenizer, device, threads = receive_setup(channel)
     torch.set_num_threads(threads)
-    source = Source(settings.model, path)
-    card = read_card(source, settings)
-    model = Model(source, card, settings, device, *(from_tokenizer or (b"", 0)))
+    files = ModelFiles(settings.model, path)
+    spec = read_spec(files, settings)
+    model = Model(files, spec, settings, device, *(from_tokenizer or (b"", 0)))
     gc.collect()
     gc.freeze()
-    words = msgpack.packb(model.static.words) if card.is_static else None
-    link.say_ready({"digest": model.digest, "handover": words, "precision": model.encoder.precision})
+    words = msgpack.packb(model.static.words) if spec.is_static else None
+    channel.say_ready({"digest": model.digest, "handover": words, "precision": model.encoder.precision})
     del words
-    _serve(link, Engine(model), cookbook(card))
+    _serve(channel, Engine(model), planner(spec))
 
 
-def _serve(link: Link, engine: Engine, recipe_of: Callable[[bytes], Recipe]) -> None:
+def _serve(channel: Channel, engine: Engine, plan_of: Callable[[bytes], Plan]) -> None:
     """Batches are answered in the order given. On a GPU the next is launched while one runs."""
     running: deque[tuple[Launched, dict[int, Result]]] = deque()
 
@@ -44,24 +44,22 @@ def _serve(link: Link, engine: Engine, recipe_of: Callable[[bytes], Recipe]) -> 
         results: list[Any] = engine.collect(launched)
         for at, merged in merges.items():
             results.insert(at, merged)
-        link.say_done(results)
+        channel.say_done(results)
 
     while True:
-        if running and not link.has_message():
+        if running and not channel.has_message():
             if running[0][0].is_done:
                 answer_oldest()
             continue
-        is_suspect, _, tasks = link.receive(watchful=engine.model.encoder.device.type == "cuda")
-        works = [Work(recipe_of(options), data, mode == PARTIAL) for options, mode, data in tasks if mode != MERGE]
+        is_suspect, _, tasks = channel.receive(watchful=engine.model.encoder.device.type == "cuda")
+        works = [Work(plan_of(options), data, mode == PARTIAL) for options, mode, data in tasks if mode != MERGE]
         if is_suspect and works:
             while running:
                 answer_oldest()
-            link.say_done([engine.run_alone(works[0], lambda index: link.send((AT, index)))])
+            channel.say_done([engine.run_alone(works[0], lambda index: channel.send((AT, index)))])
             continue
         merges = {
-            at: engine.merged(recipe_of(options), data)
-            for at, (options, mode, data) in enumerate(tasks)
-            if mode == MERGE
+            at: engine.merged(plan_of(options), data) for at, (options, mode, data) in enumerate(tasks) if mode == MERGE
         }
         running.append((engine.launch(works), merges))
         if running[0][0].is_done:

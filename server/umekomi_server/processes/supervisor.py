@@ -68,12 +68,12 @@ class Supervisor:
 
     def post(self, worker: Worker, message: Any) -> None:
         assert worker.child
-        if not worker.child.link.post(message):
+        if not worker.child.channel.post(message):
             self._watch(worker, selectors.EVENT_READ | selectors.EVENT_WRITE)
 
     def replace(self, worker: Worker, cause: str) -> None:
         assert worker.child
-        self._selector.unregister(worker.child.link.socket)
+        self._selector.unregister(worker.child.channel.socket)
         worker.child.kill()
         self._dying.append(worker.child.process)  # A process that holds a GPU takes a while to go.
         now = time.monotonic()
@@ -108,20 +108,22 @@ class Supervisor:
     def _start(self, worker: Worker) -> None:
         environment = FOR_MODEL if worker.role == "model" else FOR_OTHERS
         worker.child, worker.started = Child(worker.module, environment), time.monotonic()
-        worker.child.link.socket.setblocking(False)
-        self._selector.register(worker.child.link.socket, selectors.EVENT_READ, functools.partial(self._serve, worker))
+        worker.child.channel.socket.setblocking(False)
+        self._selector.register(
+            worker.child.channel.socket, selectors.EVENT_READ, functools.partial(self._serve, worker)
+        )
 
     def _watch(self, worker: Worker, events: int) -> None:
         assert worker.child
-        self._selector.modify(worker.child.link.socket, events, functools.partial(self._serve, worker))
+        self._selector.modify(worker.child.channel.socket, events, functools.partial(self._serve, worker))
 
     def _serve(self, worker: Worker, events: int) -> None:
         child = worker.child
         assert child
-        if events & selectors.EVENT_WRITE and child.link.flush():
+        if events & selectors.EVENT_WRITE and child.channel.flush():
             self._watch(worker, selectors.EVENT_READ)
         try:
-            messages = child.link.read() if events & selectors.EVENT_READ else []
+            messages = child.channel.read() if events & selectors.EVENT_READ else []
         except BlockingIOError:
             return
         except EOFError:

@@ -7,26 +7,26 @@ from typing import Any
 
 import msgpack
 
-from umekomi_server.outputs.plan import Recipe, cookbook
-from umekomi_server.processes.channel import AT, Link
+from umekomi_server.outputs.plan import Plan, planner
+from umekomi_server.processes.channel import AT, Channel
 from umekomi_server.processes.child import receive_setup
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import read_card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import read_spec
 from umekomi_server.spec.tokens import Tokenized
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared.errors import InputError, LimitError, UmekomiError
 from umekomi_shared.texts import TOO_DEEP
 
 
-def run(link: Link) -> None:
-    settings, path, from_model = receive_setup(link)
-    source = Source(settings.model, path)
-    card = read_card(source, settings)
-    tokenizer = Tokenizer(source, card, settings, from_model and msgpack.unpackb(from_model))
-    recipe_of = cookbook(card)
-    del source, from_model
+def run(channel: Channel) -> None:
+    settings, path, from_model = receive_setup(channel)
+    files = ModelFiles(settings.model, path)
+    spec = read_spec(files, settings)
+    tokenizer = Tokenizer(files, spec, settings, from_model and msgpack.unpackb(from_model))
+    plan_of = planner(spec)
+    del files, from_model
     gc.freeze()
-    link.say_ready(
+    channel.say_ready(
         {
             "digest": tokenizer.digest,
             "handover": (tokenizer.sample, tokenizer.vocabulary_size),
@@ -35,7 +35,7 @@ def run(link: Link) -> None:
         }
     )
     while True:
-        is_suspect, piece_tokens, chunks = link.receive()
+        is_suspect, piece_tokens, chunks = channel.receive()
         restarts = tokenizer.restarts
         results: list[Any] = [read_texts(body, rows) for _, rows, body in chunks]
         sharing: dict[bytes, list[int]] = {}
@@ -43,12 +43,12 @@ def run(link: Link) -> None:
             if type(results[at]) is list:
                 sharing.setdefault(options, []).append(at)
         for options, members in sharing.items():
-            recipe, texts = recipe_of(options), [results[at] for at in members]
+            plan, texts = plan_of(options), [results[at] for at in members]
             if is_suspect:
-                _try_each_text(link, tokenizer, texts[0], recipe)
-            for at, result in zip(members, _tokenized(tokenizer, texts, recipe, piece_tokens)):
+                _try_each_text(channel, tokenizer, texts[0], plan)
+            for at, result in zip(members, _tokenized(tokenizer, texts, plan, piece_tokens)):
                 results[at] = result
-        link.say_done(results, tokenizer.restarts - restarts)
+        channel.say_done(results, tokenizer.restarts - restarts)
 
 
 def read_texts(body: bytes, rows: int) -> list[Any] | UmekomiError:
@@ -62,18 +62,18 @@ def read_texts(body: bytes, rows: int) -> list[Any] | UmekomiError:
 
 
 def _tokenized(
-    tokenizer: Tokenizer, chunks: list[Any], recipe: Recipe, piece_tokens: int
+    tokenizer: Tokenizer, chunks: list[Any], plan: Plan, piece_tokens: int
 ) -> list[Tokenized | UmekomiError]:
     try:
-        return [*tokenizer.tokenize(chunks, recipe, piece_tokens)]
+        return [*tokenizer.tokenize(chunks, plan, piece_tokens)]
     except UmekomiError as error:
         if len(chunks) == 1:
             return [error]
-    return [_tokenized(tokenizer, [chunk], recipe, piece_tokens)[0] for chunk in chunks]
+    return [_tokenized(tokenizer, [chunk], plan, piece_tokens)[0] for chunk in chunks]
 
 
-def _try_each_text(link: Link, tokenizer: Tokenizer, texts: list[Any], recipe: Recipe) -> None:
+def _try_each_text(channel: Channel, tokenizer: Tokenizer, texts: list[Any], plan: Plan) -> None:
     for index, text in enumerate(texts):
-        link.send((AT, index))
-        _tokenized(tokenizer, [[text]], recipe, 1 << 20)
-    link.send((AT, None))
+        channel.send((AT, index))
+        _tokenized(tokenizer, [[text]], plan, 1 << 20)
+    channel.send((AT, None))

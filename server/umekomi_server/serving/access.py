@@ -57,7 +57,7 @@ class Key:
         return hashlib.sha256(b"bearer" + self.client).hexdigest()[:48]
 
 
-class Doorman:
+class Authenticator:
     """Turns CURVE on, and answers ZeroMQ's question of whether a client's key is the right one (ZAP, RFC 27)."""
 
     def __init__(self, router: zmq.Socket[Any], key: Key) -> None:

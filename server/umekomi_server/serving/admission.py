@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from umekomi_server.outputs.plan import Recipe
-from umekomi_server.serving.scheduler import Chunk
+from umekomi_server.outputs.plan import Plan
+from umekomi_server.serving.scheduler import PendingChunk
 
 _OVERHEAD = 1024
 
 
-def estimate(body: int, rows: int, recipe: Recipe) -> int:
+def estimate(body: int, rows: int, plan: Plan) -> int:
     """The most that a chunk is likely to hold at any time: its text, its tokens, and its reply."""
-    if recipe.options.method == "tokenize":
+    if plan.options.method == "tokenize":
         return _OVERHEAD + 32 * body
-    return _OVERHEAD + 4 * body + recipe.reply_bytes(rows if recipe.has_row_a_text else 2 * rows + body // 3)
+    return _OVERHEAD + 4 * body + plan.reply_bytes(rows if plan.one_row_per_text else 2 * rows + body // 3)
 
 
 class Ledger:
@@ -27,7 +27,7 @@ class Ledger:
     def total(self) -> int:
         return self._totals[False] + self._totals[True]
 
-    def admit(self, chunk: Chunk, size: int) -> bool:
+    def admit(self, chunk: PendingChunk, size: int) -> bool:
         """Those who hold something stop first, so there is room for a newcomer's chunk, however large."""
         chunk.is_slight = size <= max(8192, self.capacity // 16_384)
         room, total = self.capacity * (0.25 if chunk.is_slight else 0.75), self._totals[chunk.is_slight]
@@ -37,7 +37,7 @@ class Ledger:
             self.charge(chunk, size)
         return fits
 
-    def charge(self, chunk: Chunk, size: int) -> None:
+    def charge(self, chunk: PendingChunk, size: int) -> None:
         """Set what a chunk holds. Zero releases it."""
         holder, change = (chunk.client, chunk.caller, chunk.is_slight), size - chunk.charge
         chunk.charge = size

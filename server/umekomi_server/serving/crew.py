@@ -7,17 +7,17 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
-from umekomi_server.processes import channel as link
+from umekomi_server.processes import channel
 from umekomi_server.processes.child import setup_message
 from umekomi_server.processes.machine import tokenizers_for, usable_cores
 from umekomi_server.processes.supervisor import Supervisor, Worker
 from umekomi_server.serving.dispatcher import Dispatcher, pace_of
-from umekomi_server.serving.scheduler import Chunk, Scheduler
+from umekomi_server.serving.scheduler import PendingChunk, Scheduler
 from umekomi_server.serving.stats import Stats
 from umekomi_server.settings import Settings
 from umekomi_server.spec import fingerprint as identity
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_shared.errors import SetupError
 
 _MODULES = {
@@ -33,14 +33,14 @@ class Crew:
     def __init__(
         self,
         settings: Settings,
-        source: Source,
-        card: Card,
+        files: ModelFiles,
+        spec: ModelSpec,
         selector: selectors.BaseSelector,
         scheduler: Scheduler,
         stats: Stats,
-        on_sized: Callable[[Chunk, int], None],
+        on_sized: Callable[[PendingChunk, int], None],
     ) -> None:
-        self._settings, self._source, self._card = settings, source, card
+        self._settings, self._files, self._spec = settings, files, spec
         self._supervisor = Supervisor(selector, self._heard, self._died)
         self.dispatcher = Dispatcher(scheduler, self._supervisor, stats, settings.stuck_seconds, on_sized)
         self.workers = self._supervisor.workers
@@ -95,7 +95,7 @@ class Crew:
         scheme, stages = self._facts.get("tokenizer", {}), (self.dispatcher.tokenizers, self.dispatcher.models)
         models = self.dispatcher.models
         return {
-            **identity.describe(self._source, self._card, scheme.get("segmenter", ""), scheme.get("normalization", "")),
+            **identity.describe(self._files, self._spec, scheme.get("segmenter", ""), scheme.get("normalization", "")),
             "fingerprint": self.fingerprint,
             "device": ",".join(self._devices),
             "precision": ", ".join(dict.fromkeys(worker.facts.get("precision", "") for worker in models)),
@@ -131,29 +131,29 @@ class Crew:
         if worker in self.gateways:
             return (*self._gateway_setup, self.gateway_prefix, worker.facts.get("ports"))
         # Word vectors bring the vocabulary. A transformer checks itself on the tokenizer's sample.
-        giver = "model" if self._card.is_static else "tokenizer"
+        giver = "model" if self._spec.is_static else "tokenizer"
         if (worker.role != giver and giver not in self._facts) or (worker.role == "model" and not worker.device):
             return None
         handover = None if worker.role == giver else self._facts[giver]["handover"]
         if worker.role == "tokenizer":
-            return self._source.path, handover
+            return self._files.path, handover
         threads = max(1, usable_cores() // self._devices.count("cpu")) if worker.device == "cpu" else 1
-        return self._source.path, handover, worker.device, threads
+        return self._files.path, handover, worker.device, threads
 
     def _heard(self, worker: Worker, kind: int, content: Any) -> None:
-        if kind == link.DONE:
+        if kind == channel.DONE:
             self.dispatcher.heard_done(worker, *content)
             return
-        if kind == link.AT:
+        if kind == channel.AT:
             self.dispatcher.heard_at(worker, content)
-        elif kind == link.DEVICES and not self._devices:
+        elif kind == channel.DEVICES and not self._devices:
             self._place_models(gpus=content)
-        elif kind == link.READY:
+        elif kind == channel.READY:
             self._welcome(worker, content)
         self._brief()
 
     def _place_models(self, gpus: int) -> None:
-        asked = "cpu" if self._card.is_static else self._settings.device
+        asked = "cpu" if self._spec.is_static else self._settings.device
         found = [f"cuda:{number}" for number in range(gpus)] or ["cpu"]
         self._devices = found if asked == "auto" else asked.split(",")
         for _ in self._devices[1:]:
@@ -181,7 +181,7 @@ class Crew:
         self._fill_tokenizers()
         if not self.fingerprint and all(worker.is_ready for worker in self.workers):
             digests = (self._facts[role]["digest"] for role in ("tokenizer", "model"))
-            self.fingerprint = identity.fingerprint(self._card, *digests)
+            self.fingerprint = identity.fingerprint(self._spec, *digests)
 
     def _died(self, worker: Worker) -> None:
         if not self.fingerprint:

@@ -8,35 +8,35 @@ from typing import Any
 
 import msgpack
 
-from umekomi_server.outputs.plan import check_reply, cookbook
+from umekomi_server.outputs.plan import check_reply, planner
 from umekomi_server.serving.access import Key
 from umekomi_server.serving.admission import Ledger, estimate
 from umekomi_server.serving.router import Router
-from umekomi_server.serving.scheduler import Chunk, Scheduler
+from umekomi_server.serving.scheduler import PendingChunk, Scheduler
 from umekomi_server.serving.stats import Stats
 from umekomi_server.settings import Settings
-from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_shared import messages
 from umekomi_shared.errors import LimitError, ProtocolError, ServerError, UmekomiError
-from umekomi_shared.messages import Reply, Request, Terms
+from umekomi_shared.messages import Reply, Request, ServerConfig
 
 
 class Desk:
     def __init__(
         self,
         settings: Settings,
-        card: Card,
+        spec: ModelSpec,
         key: Key | None,
         scheduler: Scheduler,
         stats: Stats,
         status: Callable[[], dict[str, Any]],
     ) -> None:
         self._settings, self._scheduler, self._stats, self._status = settings, scheduler, stats, status
-        self._recipe_of = cookbook(card)
+        self._plan_of = planner(spec)
         self.ledger = Ledger(settings.max_queued_bytes)
         self.router = Router(settings, key, on_sent=self._release, on_gone=self._forget)
-        self.open: dict[bytes, dict[int, Chunk]] = {}  # each client's chunks that have no reply yet
-        self.terms = Terms(settings.max_text_chars, settings.max_message_bytes, 8, card.strategy)
+        self.open: dict[bytes, dict[int, PendingChunk]] = {}  # each client's chunks that have no reply yet
+        self.config = ServerConfig(settings.max_text_chars, settings.max_message_bytes, 8, spec.strategy)
         self.fingerprint = ""
         self.admits: str | None = None  # callers whose names begin with this; None is nobody
         self.outage: str | None = None
@@ -72,7 +72,7 @@ class Desk:
                 totals["latency_seconds"] += now - chunk.arrived
                 self._stats.latencies.append(now - chunk.arrived)
                 reply = Reply(
-                    messages.ANSWER, chunk.id, self.fingerprint, chunk.details, chunk.tokens, chunk.recipe.width
+                    messages.ANSWER, chunk.id, self.fingerprint, chunk.details, chunk.tokens, chunk.plan.width
                 )
                 frames = chunk.frames
             chunk.frames, chunk.details = [], b""
@@ -87,23 +87,23 @@ class Desk:
             elif now - next(iter(chunks.values())).arrived > 0.1 and not self.router.is_blocked(client):
                 self._say(client, messages.PROBE, 0)
 
-    def resize(self, chunk: Chunk, size: int) -> None:
+    def resize(self, chunk: PendingChunk, size: int) -> None:
         self.ledger.charge(chunk, size + 1024)
 
     def _consider(self, client: bytes, request: Request, size: int) -> None:
         _, id, caller, options, rows, body = request
-        limits, recipe = self._settings, self._recipe_of(options)
+        limits, plan = self._settings, self._plan_of(options)
         if size > limits.max_message_bytes:
             raise LimitError.of_message(size, limits.max_message_bytes)
         if rows > len(body) or id in self.open.get(client, ()):
             raise ProtocolError("the client sent a wrong count of texts, or an id that is in use")
-        if recipe.has_row_a_text:
-            check_reply(recipe.reply_bytes(rows), limits.max_reply_bytes)
+        if plan.one_row_per_text:
+            check_reply(plan.reply_bytes(rows), limits.max_reply_bytes)
         if self.outage:
             raise ServerError(self.outage)
-        chunk = Chunk(client, id, caller, options, rows, recipe, time.monotonic())
+        chunk = PendingChunk(client, id, caller, options, rows, plan, time.monotonic())
         is_welcome = self.admits is not None and caller.startswith(self.admits) and not self.router.is_blocked(client)
-        charge = min(estimate(len(body), rows, recipe), limits.max_reply_bytes + size)
+        charge = min(estimate(len(body), rows, plan), limits.max_reply_bytes + size)
         if is_welcome and self.ledger.admit(chunk, charge):
             self.open.setdefault(client, {})[id] = chunk
             self._scheduler.add(chunk, body)
@@ -115,7 +115,7 @@ class Desk:
         if request.kind == messages.PING:
             held = self.open.get(client, ())
             lost = [id for id in messages.read_ids(request.body) if id not in held]
-            self._say(client, messages.PONG, request.id, (self.terms, lost))
+            self._say(client, messages.PONG, request.id, (self.config, lost))
         elif request.kind == messages.CANCEL:
             self._drop(client, messages.read_ids(request.body))
         elif request.kind == messages.STATUS:
@@ -127,7 +127,7 @@ class Desk:
         body = b"" if content is None else msgpack.packb(content, buf_size=4096)
         self.router.send(client, [messages.pack(Reply(kind, id, self.fingerprint, body))])
 
-    def _close(self, client: bytes, id: int) -> Chunk | None:
+    def _close(self, client: bytes, id: int) -> PendingChunk | None:
         chunks = self.open.get(client)
         chunk = chunks.pop(id, None) if chunks else None
         if chunk and not chunks:
@@ -146,5 +146,5 @@ class Desk:
     def _forget(self, client: bytes) -> None:
         self._drop(client, list(self.open.get(client, ())))
 
-    def _release(self, chunk: Chunk) -> None:
+    def _release(self, chunk: PendingChunk) -> None:
         self.ledger.charge(chunk, 0)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from umekomi_server.processes.supervisor import Supervisor, Worker
-from umekomi_server.serving.scheduler import COMPUTE, SMALL_BYTES, TOKENIZE, Chunk, Scheduler, Task
+from umekomi_server.serving.scheduler import COMPUTE, SMALL_BYTES, TOKENIZE, PendingChunk, Scheduler, Task
 from umekomi_server.serving.stats import Stats
 from umekomi_shared.errors import unpack_error
 
@@ -42,7 +42,7 @@ class Dispatcher:
         supervisor: Supervisor,
         stats: Stats,
         stuck_seconds: float,
-        on_sized: Callable[[Chunk, int], None],
+        on_sized: Callable[[PendingChunk, int], None],
     ) -> None:
         self._scheduler, self._supervisor, self._stats = scheduler, supervisor, stats
         self._stuck_seconds, self._on_sized = stuck_seconds, on_sized
@@ -96,8 +96,8 @@ class Dispatcher:
                 pieces, details, rows, tokens, unknown, windows = result
                 totals["unknown_tokens"] += unknown
                 totals["windows"] += windows
-                if not task.chunk.is_small or not task.chunk.recipe.has_row_a_text:
-                    self._on_sized(task.chunk, 4 * tokens + len(details) + task.chunk.recipe.reply_bytes(rows))
+                if not task.chunk.is_small or not task.chunk.plan.one_row_per_text:
+                    self._on_sized(task.chunk, 4 * tokens + len(details) + task.chunk.plan.reply_bytes(rows))
                 scheduler.tokenized(task, pieces, details, tokens)
 
     def lost(self, worker: Worker) -> None:
@@ -149,6 +149,6 @@ class Dispatcher:
         """A batch too small to fill the device says little of its speed, unless even that one took too long."""
         pace, tokens = pace_of(worker), sum([task.cost for task in tasks])
         if not tasks[0].crashes and (tokens >= worker.budget / 4 or seconds > pace.seconds):
-            full_depth = sum([task.cost * task.chunk.recipe.share for task in tasks])
+            full_depth = sum([task.cost * task.chunk.plan.share for task in tasks])
             fitting = min(2 * worker.budget, full_depth * pace.seconds / seconds)
             worker.budget = min(pace.most_tokens, max(pace.first_budget / 4, 0.7 * worker.budget + 0.3 * fitting))

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from umekomi_server.processes.channel import WATCH_SECONDS, Link
+from umekomi_server.processes.channel import WATCH_SECONDS, Channel
 from umekomi_server.processes.child import log, receive_setup
 from umekomi_server.processes.machine import usable_cores
 from umekomi_server.serving.access import Key
@@ -20,8 +20,8 @@ from umekomi_server.serving.desk import Desk
 from umekomi_server.serving.scheduler import COMPUTE, TOKENIZE, Scheduler
 from umekomi_server.serving.stats import Stats
 from umekomi_server.settings import Settings
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import read_card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import read_spec
 from umekomi_shared.addresses import Address
 
 _TICK = 0.1
@@ -32,11 +32,11 @@ class Front:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.key = Key.load(settings.key_file) if settings.needs_key else None
-        source = Source.find(settings.model, settings.revision)
-        card = read_card(source, settings)
+        files = ModelFiles.find(settings.model, settings.revision)
+        spec = read_spec(files, settings)
         self._scheduler, self._stats, self._selector = Scheduler(), Stats(), selectors.DefaultSelector()
-        self._desk = desk = Desk(settings, card, self.key, self._scheduler, self._stats, self.status)
-        self._crew = Crew(settings, source, card, self._selector, self._scheduler, self._stats, desk.resize)
+        self._desk = desk = Desk(settings, spec, self.key, self._scheduler, self._stats, self.status)
+        self._crew = Crew(settings, files, spec, self._selector, self._scheduler, self._stats, desk.resize)
         own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.address = Address(own_host, desk.router.port, self.key.for_clients if self.key else b"")
         self._stop_by: float | None = None
@@ -49,9 +49,11 @@ class Front:
         router = self._desk.router
         with contextlib.closing(router), contextlib.closing(self._crew), self._selector:
             self._selector.register(router.socket.fileno(), selectors.EVENT_READ, lambda _: None)
-            if doorman := router.doorman:
-                doorman.answer()
-                self._selector.register(doorman.socket.fileno(), selectors.EVENT_READ, lambda _: doorman.answer())
+            if authenticator := router.authenticator:
+                authenticator.answer()
+                self._selector.register(
+                    authenticator.socket.fileno(), selectors.EVENT_READ, lambda _: authenticator.answer()
+                )
             self._crew.start(self.address.connection_string, self.key.bearer if self.key else "")
             self._run_until(lambda: bool(self._crew.fingerprint) or self._stop_by is not None)
             if self._stop_by is None:
@@ -81,7 +83,7 @@ class Front:
     def _open(self) -> None:
         desk, dispatcher = self._desk, self._crew.dispatcher
         gpus = sum(worker.device != "cpu" for worker in dispatcher.models)
-        desk.terms = desk.terms._replace(window=2 * len(dispatcher.tokenizers) + 32 * gpus + 6)
+        desk.config = desk.config._replace(window=2 * len(dispatcher.tokenizers) + 32 * gpus + 6)
         self._is_watchful = gpus > 0 and usable_cores() >= 8
         desk.fingerprint, desk.admits = self._crew.fingerprint, ""
         gc.freeze()
@@ -129,11 +131,11 @@ class Front:
                 router.flush()
 
 
-def run(link: Link) -> None:
+def run(channel: Channel) -> None:
     """As the child of a `Server`."""
-    (settings,) = receive_setup(link)
+    (settings,) = receive_setup(channel)
     front = Front(settings)
     bearer = front.key.bearer if front.key else None
     front.serve(
-        lambda: link.say_ready({"address": front.address.connection_string, "bearer": bearer, **front.status()})
+        lambda: channel.say_ready({"address": front.address.connection_string, "bearer": bearer, **front.status()})
     )

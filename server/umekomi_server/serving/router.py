@@ -12,8 +12,8 @@ from typing import Any
 
 import zmq
 
-from umekomi_server.serving.access import Doorman, Key
-from umekomi_server.serving.scheduler import Chunk
+from umekomi_server.serving.access import Authenticator, Key
+from umekomi_server.serving.scheduler import PendingChunk
 from umekomi_server.settings import Settings
 from umekomi_shared.errors import SetupError
 
@@ -27,7 +27,7 @@ _DEAF_SECONDS = 120
 class _Outbox:
     """Replies that a client is not reading."""
 
-    replies: deque[tuple[Sequence[bytes], Chunk | None]] = field(default_factory=deque)
+    replies: deque[tuple[Sequence[bytes], PendingChunk | None]] = field(default_factory=deque)
     moved: float = field(default_factory=time.monotonic)
 
 
@@ -44,11 +44,15 @@ def listen(listener: zmq.Socket[Any], host: str, port: int) -> int:
 
 class Router:
     def __init__(
-        self, settings: Settings, key: Key | None, on_sent: Callable[[Chunk], None], on_gone: Callable[[bytes], None]
+        self,
+        settings: Settings,
+        key: Key | None,
+        on_sent: Callable[[PendingChunk], None],
+        on_gone: Callable[[bytes], None],
     ) -> None:
         self._on_sent, self._on_gone = on_sent, on_gone
         self._outboxes: dict[bytes, _Outbox] = {}
-        self._leaving: list[tuple[zmq.MessageTracker, Chunk, float]] = []
+        self._leaving: list[tuple[zmq.MessageTracker, PendingChunk, float]] = []
         self._deaf: set[bytes] = set()
         self.socket = router = zmq.Context().socket(zmq.ROUTER)
         router.router_mandatory = True  # Otherwise it drops in silence.
@@ -56,7 +60,7 @@ class Router:
         router.maxmsgsize = settings.max_message_bytes + 1024  # CURVE adds to a frame.
         router.backlog = 1024
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
-        self.doorman = Doorman(router, key) if key else None
+        self.authenticator = Authenticator(router, key) if key else None
         try:
             self.port = listen(router, settings.host, settings.port)
         except SetupError:
@@ -84,7 +88,7 @@ class Router:
                     pass
                 yield client, b"" if frame.more else frame.bytes
 
-    def send(self, client: bytes, frames: Sequence[bytes], chunk: Chunk | None = None) -> None:
+    def send(self, client: bytes, frames: Sequence[bytes], chunk: PendingChunk | None = None) -> None:
         """A chunk's reply is kept until it can go. Any other is only for now: a ping will ask again."""
         if client in self._outboxes or not self._try(client, frames, chunk):
             outbox = self._outboxes.setdefault(client, _Outbox())
@@ -115,7 +119,7 @@ class Router:
     def close(self) -> None:
         self.socket.context.destroy(linger=2000)
 
-    def _try(self, client: bytes, frames: Sequence[bytes], chunk: Chunk | None) -> bool:
+    def _try(self, client: bytes, frames: Sequence[bytes], chunk: PendingChunk | None) -> bool:
         send = self.socket.send
         try:
             send(client, _MORE)

@@ -22,13 +22,13 @@ _MOST_CRASHES = 6
 
 
 @dataclass(eq=False, slots=True)
-class Chunk:
+class PendingChunk:
     client: bytes
     id: int
     caller: str
     options: bytes
     rows: int
-    recipe: Any = None
+    plan: Any = None
     arrived: float = 0.0
     charge: int = 0
     is_small: bool = False  # in its text, so it overtakes
@@ -43,7 +43,7 @@ class Chunk:
 
 @dataclass(eq=False, slots=True)
 class Task:
-    chunk: Chunk
+    chunk: PendingChunk
     stage: int
     payload: bytes
     cost: int  # bytes of text, or tokens
@@ -69,11 +69,11 @@ class Scheduler:
         self._pieces: FairQueue[Task] = FairQueue()
         self._bulk_texts: FairQueue[Task] = FairQueue()
         self._small_texts: FairQueue[Task] = FairQueue()  # They have a tokenizer of their own, and any idle one.
-        self.finished: list[Chunk] = []
+        self.finished: list[PendingChunk] = []
         self.unfinished = [0, 0]  # the cost of the tasks at each stage
         self.last_hurried = -math.inf  # when a small chunk last came that was not the tail of a bulk job
 
-    def add(self, chunk: Chunk, body: bytes) -> None:
+    def add(self, chunk: PendingChunk, body: bytes) -> None:
         chunk.is_small = len(body) <= SMALL_BYTES
         if chunk.is_small and not self._has_bulk_work(chunk.caller):
             self.last_hurried = chunk.arrived
@@ -146,12 +146,12 @@ class Scheduler:
             if not task.done:
                 self._queue(task, first=True)
 
-    def fail(self, chunk: Chunk, error: UmekomiError) -> None:
+    def fail(self, chunk: PendingChunk, error: UmekomiError) -> None:
         if chunk.tasks:
             chunk.error = error
             self._finish(chunk)
 
-    def drop(self, chunk: Chunk) -> None:
+    def drop(self, chunk: PendingChunk) -> None:
         for task in chunk.tasks:
             self._settle(task)
             if task.siblings:
@@ -194,6 +194,6 @@ class Scheduler:
         self.unfinished[task.stage] -= task.cost
         return True
 
-    def _finish(self, chunk: Chunk) -> None:
+    def _finish(self, chunk: PendingChunk) -> None:
         self.drop(chunk)
         self.finished.append(chunk)

@@ -10,7 +10,7 @@ ROBERTAS = (
     "roberta xlm-roberta xlm-roberta-xl roberta-prelayernorm camembert data2vec-text ibert longformer luke mpnet xmod"
 ).split()
 
-# These concern training, saving, speed or generating text, or the labels, which a `Card` has.
+# These concern training, saving, speed or generating text, or the labels, which a `ModelSpec` has.
 _HARMLESS = re.compile(
     r"""_.* | .*dropout.* | .*_token_id | initializer_.* | output_.* | return_dict | (torch_)?dtype | architectures
     | transformers_version | use_cache | gradient_checkpointing | tie_word_embeddings | chunk_size_feed_forward

@@ -6,7 +6,7 @@ import hashlib
 import re
 from dataclasses import dataclass, replace
 
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_shared.errors import SetupError
 
 RECORD = "umekomi.json"  # what `train` writes beside the weights
@@ -49,33 +49,33 @@ _NAMED = [
 ]
 
 
-def family_of(source: Source) -> Family:
-    if record := source.json(RECORD):
+def family_of(files: ModelFiles) -> Family:
+    if record := files.json(RECORD):
         if record["format"] not in (1, RECORD_FORMAT):
-            raise SetupError(f"{source.name} was trained by a newer umekomi; upgrade to serve it")
+            raise SetupError(f"{files.name} was trained by a newer umekomi; upgrade to serve it")
         return Family(record["segmenter"], record["max_length"])
-    if hashlib.sha256("\n".join(source.wordpieces or ()).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY:
+    if hashlib.sha256("\n".join(files.wordpieces or ()).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY:
         return _KYOTO
-    for name in (source.name, source.location, _name_in_model_card(source)):
-        if family := _named(name, source):
+    for name in (files.name, files.location, _name_in_model_card(files)):
+        if family := _named(name, files):
             return family
     # This is also the name of the model that a fine-tuned one was made from, whose maker may have used no prefix.
-    base = _named(source.config.get("_name_or_path") or "", source)
+    base = _named(files.config.get("_name_or_path") or "", files)
     return replace(base, default_prompt_name=None) if base else Family()
 
 
-def _named(name: str, source: Source) -> Family | None:
+def _named(name: str, files: ModelFiles) -> Family | None:
     for publisher, pattern, family in _NAMED:
-        if source.commit and not source.name.lower().startswith(publisher):
+        if files.commit and not files.name.lower().startswith(publisher):
             continue
         # Caches and download scripts join the publisher to the name with _ or --.
         if re.search(rf"(?i)(^|/|{publisher}(_|--)){pattern}(\.zip)?(/?$|/snapshots/)", name):
-            return replace(family, is_guessed=not source.commit)
+            return replace(family, is_guessed=not files.commit)
     return None
 
 
-def _name_in_model_card(source: Source) -> str:
+def _name_in_model_card(files: ModelFiles) -> str:
     """A clone keeps its README under any name, and the first example there loads the model itself."""
-    card = source.read("README.md").decode(errors="replace") if not source.commit and source.has("README.md") else ""
-    found = re.search(r"""SentenceTransformer\(\s*["']([^"']+)""", card)
+    readme = files.read("README.md").decode(errors="replace") if not files.commit and files.has("README.md") else ""
+    found = re.search(r"""SentenceTransformer\(\s*["']([^"']+)""", readme)
     return found[1] if found else ""

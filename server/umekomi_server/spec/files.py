@@ -24,7 +24,7 @@ _FILE_NAME = re.compile(r".*\.(zip|bin|vec|txt|gz|bz2)")
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Source:
+class ModelFiles:
     """A model's files. A zip is read where it lies, so that nothing is left to clean up."""
 
     def __init__(self, name: str, path: str) -> None:
@@ -45,7 +45,7 @@ class Source:
             )
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> Source:
+    def find(cls, name: str, revision: str | None = None) -> ModelFiles:
         """A path if there is one, else a model on the hub, whose weights `fetch_weights` brings."""
         if os.path.exists(path := os.path.expanduser(name)):
             if revision:

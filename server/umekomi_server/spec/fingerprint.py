@@ -8,10 +8,10 @@ from typing import Any
 
 import msgpack
 
-from umekomi_server.outputs.plan import cookbook
+from umekomi_server.outputs.plan import planner
 from umekomi_server.spec.config_keys import deciding
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import Card
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_shared.options import Options
 
 _SETTINGS_OF_EVERY_MODEL = "model_type num_attention_heads n_heads hidden_act layer_norm_eps local_attention".split()
@@ -25,13 +25,13 @@ def digest_of(values: list[Any], further: list[Any]) -> bytes:
     return hashlib.sha256(msgpack.packb([*values, *further])).digest()
 
 
-def fingerprint(card: Card, tokenizer_digest: bytes, model_digest: bytes) -> str:
+def fingerprint(spec: ModelSpec, tokenizer_digest: bytes, model_digest: bytes) -> str:
     """It takes in the length and the default pooling, and not the path, the device or the precision."""
-    shape = card.depth, card.width, card.max_length
-    pooling = card.layers, card.strategy, card.dense, card.dense_width, card.normalize, card.dimensions
-    reading = card.prompts, card.default_prompt, card.pool_prompt, card.lower_case
-    values = *shape, *pooling, *reading, card.labels, card.scoring, card.is_static
-    further = ["a text's own prompt replaces the default"] if card.default_prompt else []
+    shape = spec.num_layers, spec.hidden_size, spec.max_length
+    pooling = spec.layers, spec.strategy, spec.dense, spec.dense_width, spec.normalize, spec.dimensions
+    reading = spec.prompts, spec.default_prompt, spec.pool_prompt, spec.lower_case
+    values = *shape, *pooling, *reading, spec.labels, spec.scoring, spec.is_static
+    further = ["a text's own prompt replaces the default"] if spec.default_prompt else []
     return digest_of([values, tokenizer_digest, model_digest], further).hex()[:16]
 
 
@@ -41,19 +41,19 @@ def model_digest(config: dict[str, Any], weights_digest: bytes, dense_digest: by
     return digest_of(values, [json.dumps(others, sort_keys=True)] if others else [])
 
 
-def describe(source: Source, card: Card, segmenter: str, normalization: str) -> dict[str, Any]:
+def describe(files: ModelFiles, spec: ModelSpec, segmenter: str, normalization: str) -> dict[str, Any]:
     return {
-        "model": source.name,
-        "revision": source.commit,
+        "model": files.name,
+        "revision": files.commit,
         "segmenter": segmenter,
         "normalization": normalization,
-        "layers": card.depth,
-        "dimensions": cookbook(card)(Options().packed).width,
-        "max_seq_len": card.max_length,
-        "pooling_layer": list(card.layers),
-        "pooling_strategy": card.strategy,
-        "normalize": card.normalize,
-        "prompts": dict(card.prompts),
-        "default_prompt": card.default_prompt,
-        "labels": list(card.labels),
+        "layers": spec.num_layers,
+        "dimensions": planner(spec)(Options().packed).width,
+        "max_seq_len": spec.max_length,
+        "pooling_layer": list(spec.layers),
+        "pooling_strategy": spec.strategy,
+        "normalize": spec.normalize,
+        "prompts": dict(spec.prompts),
+        "default_prompt": spec.default_prompt,
+        "labels": list(spec.labels),
     }

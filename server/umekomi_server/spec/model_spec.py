@@ -8,16 +8,16 @@ from typing import Any
 from umekomi_server.settings import CHOOSE_A_SEGMENTER, ModelSettings
 from umekomi_server.spec.config_keys import ROBERTAS
 from umekomi_server.spec.families import RECORD, Family, family_of
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_server.spec.sentence_folder import read_modules, stated_length
 from umekomi_shared.errors import InputError, SetupError
 from umekomi_shared.options import Options
 
 
 @dataclass(frozen=True)
-class Card:
-    depth: int
-    width: int
+class ModelSpec:
+    num_layers: int
+    hidden_size: int
     max_length: int
     layers: tuple[int, ...] = (-2,)
     strategy: str = "REDUCE_MEAN"
@@ -34,67 +34,69 @@ class Card:
     is_static: bool = False
 
 
-def read_card(source: Source, settings: ModelSettings) -> Card:
+def read_spec(files: ModelFiles, settings: ModelSettings) -> ModelSpec:
     try:
-        card = _word2vec_card(source) if source.is_word2vec else _transformer_card(source, settings.max_seq_len)
+        spec = _word2vec_spec(files) if files.is_word2vec else _transformer_spec(files, settings.max_seq_len)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise SetupError(
-            f"the configuration of {source.name} lacks or misstates {error}; "
+            f"the configuration of {files.name} lacks or misstates {error}; "
             "umekomi runs BERT-like encoders, with their files as transformers saves them"
         ) from error
-    if card.is_static and settings.segmenter == "auto":
+    if spec.is_static and settings.segmenter == "auto":
         raise SetupError(
-            f"{source.name} is a word2vec file, which doesn't say how its words were cut; {CHOOSE_A_SEGMENTER}"
+            f"{files.name} is a word2vec file, which doesn't say how its words were cut; {CHOOSE_A_SEGMENTER}"
         )
     try:
         given = {"pooling_layer": settings.pooling_layer, "pooling_strategy": settings.pooling_strategy}
-        return with_pooling(card, Options.checked("encode", given))
+        return with_pooling(spec, Options.checked("encode", given))
     except InputError as error:
         raise SetupError(error.reason) from None
 
 
-def with_pooling(card: Card, options: Options) -> Card:
+def with_pooling(spec: ModelSpec, options: Options) -> ModelSpec:
     """Choosing a layer or a strategy bypasses the modules that follow a model's own pooling."""
     if options.pooling_layer or options.pooling_strategy:
-        layers, strategy = options.pooling_layer or card.layers, options.pooling_strategy or card.strategy
-        card = replace(card, layers=layers, strategy=strategy)
-        card = replace(card, dense=(), dense_width=None, normalize=False, dimensions=None)
-    for layer in card.layers:
-        if not -card.depth <= layer < card.depth:
-            raise InputError(f"pooling_layer is {layer}; this model's layers are {-card.depth} to {card.depth - 1}")
-    is_last = [layer % card.depth for layer in options.pooling_layer or (-1,)] == [card.depth - 1]
-    if card.strategy == "CLS_POOLED" and (options.layer_weights or not is_last):
+        layers, strategy = options.pooling_layer or spec.layers, options.pooling_strategy or spec.strategy
+        spec = replace(spec, layers=layers, strategy=strategy)
+        spec = replace(spec, dense=(), dense_width=None, normalize=False, dimensions=None)
+    for layer in spec.layers:
+        if not -spec.num_layers <= layer < spec.num_layers:
+            raise InputError(
+                f"pooling_layer is {layer}; this model's layers are {-spec.num_layers} to {spec.num_layers - 1}"
+            )
+    is_last = [layer % spec.num_layers for layer in options.pooling_layer or (-1,)] == [spec.num_layers - 1]
+    if spec.strategy == "CLS_POOLED" and (options.layer_weights or not is_last):
         raise InputError(
             "CLS_POOLED is the pooler's output, which reads the last layer alone; "
             "leave out pooling_layer and layer_weights, or use CLS_TOKEN"
         )
-    return card
+    return spec
 
 
-def _word2vec_card(source: Source) -> Card:
+def _word2vec_spec(files: ModelFiles) -> ModelSpec:
     from smart_open import open as open_compressed
 
     try:
-        with open_compressed(source.path, "rb") as stream:
+        with open_compressed(files.path, "rb") as stream:
             _, width = map(int, stream.readline(100).split())
     except (ValueError, OSError, EOFError):
         raise SetupError(
-            f"{source.name} is not a word2vec file, whose first line is the number of words and their width; "
+            f"{files.name} is not a word2vec file, whose first line is the number of words and their width; "
             "for a transformer name its folder, and for fastText its .vec file"
         ) from None
-    return Card(depth=1, width=width, max_length=2048, layers=(-1,), is_static=True)
+    return ModelSpec(num_layers=1, hidden_size=width, max_length=2048, layers=(-1,), is_static=True)
 
 
-def _transformer_card(source: Source, asked_length: int | None) -> Card:
-    is_sentence_folder = source.has("modules.json")
-    modules = read_modules(source) if is_sentence_folder else None
-    config, family = source.config, family_of(source)
-    _refuse_other_models(source)
-    if not (is_sentence_folder or source.has_head or family.mean_of_last_layer) and (
-        source.sentence_config or source.has("1_Pooling/config.json")
+def _transformer_spec(files: ModelFiles, asked_length: int | None) -> ModelSpec:
+    is_sentence_folder = files.has("modules.json")
+    modules = read_modules(files) if is_sentence_folder else None
+    config, family = files.config, family_of(files)
+    _refuse_other_models(files)
+    if not (is_sentence_folder or files.has_head or family.mean_of_last_layer) and (
+        files.sentence_config or files.has("1_Pooling/config.json")
     ):
         raise SetupError(
-            f"{source.name} is part of a sentence-transformers model, without the modules.json that says how it pools; "
+            f"{files.name} is part of a sentence-transformers model, without the modules.json that says how it pools; "
             "copy or download the whole model, and name the folder that holds that file"
         )
     depth = config.get("n_layers") or config["num_hidden_layers"]
@@ -102,28 +104,28 @@ def _transformer_card(source: Source, asked_length: int | None) -> Card:
     if config["model_type"] in ROBERTAS:
         positions -= config.get("pad_token_id", 1) + 1
     if asked_length and asked_length > positions:
-        raise SetupError(f"--max-seq-len is {asked_length}, but {source.name} has only {positions} positions")
+        raise SetupError(f"--max-seq-len is {asked_length}, but {files.name} has only {positions} positions")
     # sentence-transformers cuts at the tokenizer's length, and keeps a cross-encoder's own length there.
-    of_tokenizer = source.tokenizer_config.get("model_max_length")
-    lengths = [family.max_length, of_tokenizer if source.has_head else None]
-    lengths = [stated_length(source), of_tokenizer, family.max_length] if is_sentence_folder else lengths
+    of_tokenizer = files.tokenizer_config.get("model_max_length")
+    lengths = [family.max_length, of_tokenizer if files.has_head else None]
+    lengths = [stated_length(files), of_tokenizer, family.max_length] if is_sentence_folder else lengths
     length = asked_length or int(min(next(filter(None, lengths), positions), positions))
-    card = Card(depth, config.get("dim") or config["hidden_size"], length)
+    spec = ModelSpec(depth, config.get("dim") or config["hidden_size"], length)
     if modules or family.mean_of_last_layer or depth == 1:
-        card = replace(card, layers=(-1,), **(modules._asdict() if modules else {}))
-    own = source.json("config_sentence_transformers.json") if is_sentence_folder else {}
-    card = _with_prompts(card, own, family, source.has_head)
-    if source.has_head:
-        card = _with_head(card, config)
+        spec = replace(spec, layers=(-1,), **(modules._asdict() if modules else {}))
+    own = files.json("config_sentence_transformers.json") if is_sentence_folder else {}
+    spec = _with_prompts(spec, own, family, files.has_head)
+    if files.has_head:
+        spec = _with_head(spec, config)
     if is_sentence_folder:
-        lower_case = bool(source.sentence_config.get("do_lower_case"))
-        card = replace(card, dimensions=own.get("truncate_dim"), lower_case=lower_case)
-    return replace(card, lower_case=source.json(RECORD).get("lower_case", card.lower_case))
+        lower_case = bool(files.sentence_config.get("do_lower_case"))
+        spec = replace(spec, dimensions=own.get("truncate_dim"), lower_case=lower_case)
+    return replace(spec, lower_case=files.json(RECORD).get("lower_case", spec.lower_case))
 
 
-def _refuse_other_models(source: Source) -> None:
+def _refuse_other_models(files: ModelFiles) -> None:
     """Those that their small files give away. `Weights` finds the rest."""
-    config = source.config
+    config = files.config
     classes = " ".join(config.get("architectures") or ())
     is_decoder = any(map(config.get, ("is_encoder_decoder", "is_decoder", "is_causal")))
     # BERT and its kin attend both ways even under a generating head, unless is_decoder says otherwise.
@@ -136,14 +138,14 @@ def _refuse_other_models(source: Source) -> None:
         cause = "is a ColBERT model, whose vectors pass through a layer that umekomi doesn't run; choose another model"
     elif config.get("quantization_config"):
         cause = "is quantized; serve the model that it was made from, with --precision int8 if need be"
-    elif source.has(source.encoder_folder + "adapter_config.json"):
+    elif files.has(files.encoder_folder + "adapter_config.json"):
         cause = "has a PEFT adapter, which umekomi doesn't run; merge it with merge_and_unload(), and save that anew"
     else:
         return
-    raise SetupError(f"{source.name} {cause}")
+    raise SetupError(f"{files.name} {cause}")
 
 
-def _with_prompts(card: Card, own: dict[str, Any], family: Family, has_head: bool) -> Card:
+def _with_prompts(spec: ModelSpec, own: dict[str, Any], family: Family, has_head: bool) -> ModelSpec:
     """The folder's own, filled in from its family's."""
     stated = own.get("prompts") or {}
     if set(filter(None, stated.values())) - {prompt for _, prompt in family.prompts}:
@@ -151,12 +153,12 @@ def _with_prompts(card: Card, own: dict[str, Any], family: Family, has_head: boo
     prompts = dict.fromkeys(stated, "") | dict(family.prompts) | {name: text for name, text in stated.items() if text}
     # A classifier that was made from such a model has learnt whatever its own maker gave it.
     default = own.get("default_prompt_name") or (None if has_head else family.default_prompt_name)
-    return replace(card, prompts=tuple(prompts.items()), default_prompt=prompts[default] if default else "")
+    return replace(spec, prompts=tuple(prompts.items()), default_prompt=prompts[default] if default else "")
 
 
-def _with_head(card: Card, config: dict[str, Any]) -> Card:
+def _with_head(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
     names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
     labels = tuple(str(names[str(n)]) for n in range(len(names)))
     problems = {"regression": "regression", "multi_label_classification": "sigmoid"}
     scoring = problems.get(config.get("problem_type") or "", "regression" if len(labels) == 1 else "softmax")
-    return replace(card, labels=labels, scoring=scoring)
+    return replace(spec, labels=labels, scoring=scoring)

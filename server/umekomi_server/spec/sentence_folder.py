@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from umekomi_server.spec.config_keys import is_harmless
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_shared.errors import SetupError
 
 _POOLING_MODES = {"mean": "REDUCE_MEAN", "max": "REDUCE_MAX", "cls": "CLS_TOKEN", "lasttoken": "SEP_TOKEN"}
@@ -42,7 +42,7 @@ _DENSE = _WIRING | _any_value("in_features out_features bias activation_function
 
 
 class Modules(NamedTuple):
-    """The fields of a `Card` that the modules after the transformer decide."""
+    """The fields of a `ModelSpec` that the modules after the transformer decide."""
 
     strategy: str
     pool_prompt: bool
@@ -51,52 +51,52 @@ class Modules(NamedTuple):
     normalize: bool
 
 
-def read_modules(source: Source) -> Modules | None:
+def read_modules(files: ModelFiles) -> Modules | None:
     """Transformer, Pooling, any Dense layers, and perhaps Normalize. None for a cross-encoder, which has only one."""
-    modules = source.json("modules.json")
+    modules = files.json("modules.json")
     kinds = [_kind(module["type"]) for module in modules]
     dense = [module["path"] for module, kind in zip(modules, kinds) if kind == "Dense"]
     expected = ["Transformer", "Pooling", *["Dense"] * len(dense)]
-    is_cross_encoder = kinds == expected[:1] and source.has_head
+    is_cross_encoder = kinds == expected[:1] and files.has_head
     if kinds not in (expected, [*expected, "Normalize"]) and not is_cross_encoder:
         raise SetupError(
-            f"{source.name} has the modules {', '.join(kinds)}, and umekomi runs only Transformer, Pooling, "
+            f"{files.name} has the modules {', '.join(kinds)}, and umekomi runs only Transformer, Pooling, "
             f"any Dense layers and Normalize, in that order; {_ELSEWHERE}"
         )
-    _check(source, "config_sentence_transformers.json", source.json("config_sentence_transformers.json"), _MODEL)
-    _check_transformer(source, is_cross_encoder)
+    _check(files, "config_sentence_transformers.json", files.json("config_sentence_transformers.json"), _MODEL)
+    _check_transformer(files, is_cross_encoder)
     if is_cross_encoder:
         return None
-    pooling = _module_config(source, modules[1]["path"])
+    pooling = _module_config(files, modules[1]["path"])
     flags = {name: _Any() for name in pooling if name.startswith("pooling_mode_")}
-    _check(source, modules[1]["path"], pooling, _POOLING | flags)
+    _check(files, modules[1]["path"], pooling, _POOLING | flags)
     for folder in dense:
-        _check(source, folder, _module_config(source, folder), _DENSE)
-        dense_activation(source, folder)
+        _check(files, folder, _module_config(files, folder), _DENSE)
+        dense_activation(files, folder)
     if kinds[-1] == "Normalize" and (folder := modules[-1]["path"]):
-        _check(source, folder, source.json(f"{folder}/config.json"), _WIRING)
-    width = _module_config(source, dense[-1])["out_features"] if dense else None
+        _check(files, folder, files.json(f"{folder}/config.json"), _WIRING)
+    width = _module_config(files, dense[-1])["out_features"] if dense else None
     pools_prompt = pooling.get("include_prompt", True)
-    return Modules(_strategy(pooling, source), pools_prompt, tuple(dense), width, "Normalize" in kinds)
+    return Modules(_strategy(pooling, files), pools_prompt, tuple(dense), width, "Normalize" in kinds)
 
 
-def stated_length(source: Source) -> Any:
+def stated_length(files: ModelFiles) -> Any:
     """The first of the places where sentence-transformers looks for it, or None."""
-    config = source.sentence_config
+    config = files.sentence_config
     in_tokenizer = (config.get("processor_kwargs") or {}).get("model_max_length")
     return _call(config).get("max_length") or in_tokenizer or config.get("max_seq_length")
 
 
-def dense_activation(source: Source, folder: str) -> str:
+def dense_activation(files: ModelFiles, folder: str) -> str:
     """The name of its class in torch.nn."""
-    path = _module_config(source, folder).get("activation_function", "torch.nn.modules.activation.Tanh")
+    path = _module_config(files, folder).get("activation_function", "torch.nn.modules.activation.Tanh")
     if not path.startswith("torch.nn.") or (name := path.rpartition(".")[2]) not in _ACTIVATIONS:
-        raise SetupError(f"{folder} of {source.name} has the activation {path}, which umekomi lacks; {_ELSEWHERE}")
+        raise SetupError(f"{folder} of {files.name} has the activation {path}, which umekomi lacks; {_ELSEWHERE}")
     return name
 
 
-def _check_transformer(source: Source, is_cross_encoder: bool) -> None:
-    config, where = source.sentence_config, "its Transformer module"
+def _check_transformer(files: ModelFiles, is_cross_encoder: bool) -> None:
+    config, where = files.sentence_config, "its Transformer module"
     task, output, name = (
         ("sequence-classification", "logits", "scores")
         if is_cross_encoder
@@ -104,14 +104,14 @@ def _check_transformer(source: Source, is_cross_encoder: bool) -> None:
     )
     text_alone = {"text": {"method": "forward", "method_output_name": output}}
     wiring = {"transformer_task": (task,), "modality_config": (text_alone,), "module_output_name": (name,)}
-    _check(source, where, config, _TRANSFORMER | wiring)
-    _check(source, where, config.get("model_kwargs"), _WEIGHTS)
-    as_saved = {key: (value,) for key, value in source.tokenizer_config.items()}
-    _check(source, where, config.get("processor_kwargs"), as_saved | _TOKENIZER)
-    _check(source, where, _call(config), _CALL)
-    # `Source.config` takes these in. Any that overrules a key of config.json is known to transformers.
+    _check(files, where, config, _TRANSFORMER | wiring)
+    _check(files, where, config.get("model_kwargs"), _WEIGHTS)
+    as_saved = {key: (value,) for key, value in files.tokenizer_config.items()}
+    _check(files, where, config.get("processor_kwargs"), as_saved | _TOKENIZER)
+    _check(files, where, _call(config), _CALL)
+    # `ModelFiles.config` takes these in. Any that overrules a key of config.json is known to transformers.
     changes = {key: value for key, value in (config.get("config_kwargs") or {}).items() if not is_harmless(key)}
-    _check(source, where, changes, _CONFIG | dict.fromkeys(source.saved_config, _Any()))
+    _check(files, where, changes, _CONFIG | dict.fromkeys(files.saved_config, _Any()))
 
 
 def _call(config: dict[str, Any]) -> dict[str, Any]:
@@ -120,34 +120,34 @@ def _call(config: dict[str, Any]) -> dict[str, Any]:
     return (groups.get("text") or {}) | (groups.get("common") or {})
 
 
-def _check(source: Source, where: str, settings: dict[str, Any] | None, known: Mapping[str, Any]) -> None:
+def _check(files: ModelFiles, where: str, settings: dict[str, Any] | None, known: Mapping[str, Any]) -> None:
     for key, value in (settings or {}).items():
         if value is not None and value not in known.get(key, ()):
             raise SetupError(
-                f"{source.name} sets {key} to {repr(value)[:80]} in {where}. That could change its vectors, and "
+                f"{files.name} sets {key} to {repr(value)[:80]} in {where}. That could change its vectors, and "
                 f"umekomi doesn't follow it; remove the key if you know that it doesn't, or {_ELSEWHERE}"
             )
 
 
-def _module_config(source: Source, folder: str) -> dict[str, Any]:
-    if not source.has(file := f"{folder}/config.json"):
+def _module_config(files: ModelFiles, folder: str) -> dict[str, Any]:
+    if not files.has(file := f"{folder}/config.json"):
         raise SetupError(
-            f"{source.name} lists the module {folder} in modules.json, but has no {file}; "
+            f"{files.name} lists the module {folder} in modules.json, but has no {file}; "
             "copy or download the whole model, with its subfolders"
         )
-    return source.json(file)
+    return files.json(file)
 
 
 def _kind(module_type: str) -> str:
     return module_type.rpartition(".")[2] if module_type.startswith("sentence_transformers.") else module_type
 
 
-def _strategy(pooling: dict[str, Any], source: Source) -> str:
+def _strategy(pooling: dict[str, Any], files: ModelFiles) -> str:
     flagged = [re.sub("^pooling_mode_|_tokens?$", "", name) for name, on in pooling.items() if "_mode_" in name and on]
     modes = pooling.get("pooling_mode") or flagged or "mean"
     mode = modes if isinstance(modes, str) else " and ".join(modes)
     if mode not in _POOLING_MODES:
         raise SetupError(
-            f"{source.name} pools by {mode}, and umekomi only by one of {', '.join(_POOLING_MODES)}; {_ELSEWHERE}"
+            f"{files.name} pools by {mode}, and umekomi only by one of {', '.join(_POOLING_MODES)}; {_ELSEWHERE}"
         )
     return _POOLING_MODES[mode]

@@ -20,7 +20,7 @@ SECOND = 1 << 29  # lies in the second half of a pair
 SKIP = 1 << 30  # is left out of the pooling
 
 # A word2vec model's ids begin with these, and its own words follow.
-STATIC_SPECIALS = ("[CLS]", "[UNK]", "[SEP]")
+WORD_VECTOR_SPECIALS = ("[CLS]", "[UNK]", "[SEP]")
 
 
 class Piece(NamedTuple):

@@ -28,7 +28,7 @@ class Segmenter(Protocol):
     def close(self) -> None: ...
 
 
-class Reading(NamedTuple):
+class Analysis(NamedTuple):
     """A text's tokens. Each word is the run of tokens from one WORD flag to the next."""
 
     text: str
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
     morphemes: list[Morpheme]
 
 
-class Reader:
+class Analyzer:
     def __init__(self, scheme: Scheme, settings: ModelSettings) -> None:
         self.subwords = Subwords(scheme)
         self._normalize = NORMALIZERS[scheme.normalization]
@@ -66,14 +66,14 @@ class Reader:
             return list(map(of_words, self.segmenter.words(list(map(self._normalize, texts)))))
         return [b"".join(of_words(words) for _, words in lines) for lines in self._by_line(texts, self.segmenter.words)]
 
-    def readings(self, texts: list[Any], is_tokenized: bool, with_morphemes: bool) -> list[Reading]:
+    def analyses(self, texts: list[Any], is_tokenized: bool, with_morphemes: bool) -> list[Analysis]:
         """The same tokens, with the words and where they lie."""
         if is_tokenized:
-            return list(map(self._read_given, texts))
+            return list(map(self._analyze_given, texts))
         if self.segmenter is None:
-            return list(map(self._read_raw, texts))
+            return list(map(self._analyze_raw, texts))
         analyse: Any = self.segmenter.morphemes if with_morphemes else self.segmenter.words
-        readings = []
+        analyses = []
         for text, lines in zip(texts, self._by_line(texts, analyse)):
             words: list[str] = []
             morphemes: list[Morpheme] = []
@@ -89,12 +89,12 @@ class Reader:
                 kept = [at for at, word in enumerate(words) if self.subwords[word]]
                 words, spans = [words[at] for at in kept], covering([spans[at] for at in kept], text)
                 morphemes = [morphemes[at] for at in kept] if with_morphemes else []
-            readings.append(Reading(text, self.subwords.of_words(words), words, spans, morphemes))
-        return readings
+            analyses.append(Analysis(text, self.subwords.of_words(words), words, spans, morphemes))
+        return analyses
 
     def as_words(self, prompt: str) -> list[str]:
         """A prompt that can stand before given words."""
-        return self.readings([prompt], False, False)[0].words if self.segmenter else [prompt] * bool(prompt)
+        return self.analyses([prompt], False, False)[0].words if self.segmenter else [prompt] * bool(prompt)
 
     def _by_line(self, texts: list[str], analyse: Callable[[list[str]], list[T]]) -> list[list[tuple[str, T]]]:
         lines = [(index, line) for index, text in enumerate(texts) for line in cut_lines(text, _LONGEST_LINE)]
@@ -107,14 +107,14 @@ class Reader:
             results[index].append((line, analysis))
         return results
 
-    def _read_raw(self, text: str) -> Reading:
+    def _analyze_raw(self, text: str) -> Analysis:
         normal = self._normalize(text)
         tokens, words, spans = self.subwords.of_raw_with_spans(normal)
         if normal != text:
             spans = in_original(spans, text, self._normalize)
-        return Reading(text, tokens, words, covering(spans, text), [])
+        return Analysis(text, tokens, words, covering(spans, text), [])
 
-    def _read_given(self, given: list[str]) -> Reading:
+    def _analyze_given(self, given: list[str]) -> Analysis:
         """Spans count in the words joined by spaces."""
         words, spans, start = [], [], 0
         for typed, word in zip(given, self._given_words(given)):
@@ -122,7 +122,7 @@ class Reader:
                 words.append(word)
                 spans.append((start, start + len(typed)))
             start += len(typed) + 1
-        return Reading(" ".join(given), self.subwords.of_words(words), words, spans, [])
+        return Analysis(" ".join(given), self.subwords.of_words(words), words, spans, [])
 
     def _given_words(self, words: list[str]) -> list[str]:
         if self._has_space_words:

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_server.text import token_names
 from umekomi_server.text.spans import Span
-from umekomi_server.text.subword_model import Frames
+from umekomi_server.text.subword_model import SpecialTokens
 from umekomi_shared.errors import SetupError
 
 
-class Pipeline:
+class HfTokenizer:
     """A `tokenizers` pipeline as a `SubwordModel`."""
 
     def __init__(self, backend: Tokenizer, entries: dict[str, int]) -> None:
         _make_literal(backend)
-        self._backend, self.frames = backend, Frames.of(backend.post_processor)
+        self._backend, self.special_tokens = backend, SpecialTokens.of(backend.post_processor)
         self.size = 1 + max([*entries.values(), *backend.get_added_tokens_decoder()])
         named = getattr(backend.model, "unk_token", None)
         unknowns = (backend.token_to_id(token) for token in (named, "<unk>", "[UNK]") if token)
@@ -44,17 +44,17 @@ class Pipeline:
         return self._backend.token_to_id(name)
 
 
-def own(source: Source) -> Tokenizer:
+def own(files: ModelFiles) -> Tokenizer:
     """The tokenizer that came with the model."""
-    file = source.encoder_folder + "tokenizer.json"
-    if source.has(file):
+    file = files.encoder_folder + "tokenizer.json"
+    if files.has(file):
         try:
-            return Tokenizer.from_buffer(source.read(file))
+            return Tokenizer.from_buffer(files.read(file))
         except ValueError as error:
-            raise token_names.damaged(source, error) from error
-    if source.wordpieces and source.config["model_type"] != "mpnet":
-        entries, config = _numbered(source.wordpieces), source.tokenizer_config
-        backend = _finished(models.WordPiece(entries, unk_token=token_names.special(source, "unk")), source)
+            raise token_names.damaged(files, error) from error
+    if files.wordpieces and files.config["model_type"] != "mpnet":
+        entries, config = _numbered(files.wordpieces), files.tokenizer_config
+        backend = _finished(models.WordPiece(entries, unk_token=token_names.special(files, "unk")), files)
         backend.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),
             strip_accents=False if "が" in entries else config.get("strip_accents"),
@@ -62,10 +62,10 @@ def own(source: Source) -> Tokenizer:
         )
         backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         return backend
-    folder = source.on_disk(source.encoder_folder)
+    folder = files.on_disk(files.encoder_folder)
     if folder is None or not any([*folder.glob("vocab.*"), *folder.glob("*.model")]):
         raise SetupError(
-            f"{source.name} has no tokenizer.json, vocab.txt or SentencePiece file; "
+            f"{files.name} has no tokenizer.json, vocab.txt or SentencePiece file; "
             "copy its tokenizer's files from the model that it was made from"
         )
     from transformers import AutoTokenizer
@@ -73,16 +73,16 @@ def own(source: Source) -> Tokenizer:
     converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not hasattr(converted, "backend_tokenizer"):
         raise SetupError(
-            f"{source.name} uses {type(converted).__name__}, which umekomi can't run; add its tokenizer.json"
+            f"{files.name} uses {type(converted).__name__}, which umekomi can't run; add its tokenizer.json"
         )
     return converted.backend_tokenizer
 
 
-def own_rules(source: Source) -> list[Any]:
+def own_rules(files: ModelFiles) -> list[Any]:
     """For the fingerprint. BERT's usual pipeline has none that its vocabulary and a few samples don't show."""
-    described, merges = source.json(source.encoder_folder + "tokenizer.json"), source.encoder_folder + "merges.txt"
+    described, merges = files.json(files.encoder_folder + "tokenizer.json"), files.encoder_folder + "merges.txt"
     if not described:
-        return [source.read(merges)] if source.has(merges) else []
+        return [files.read(merges)] if files.has(merges) else []
     added = [token for token in described["added_tokens"] if not token["special"]]
     steps = [described[key] or {} for key in ("normalizer", "pre_tokenizer")]
     is_usual = [step.get("type") for step in steps] == ["BertNormalizer", "BertPreTokenizer"] and not added
@@ -91,15 +91,15 @@ def own_rules(source: Source) -> list[Any]:
     return [hashlib.sha256(json.dumps([described["model"], steps, added], sort_keys=True).encode()).digest()]
 
 
-def japanese(source: Source, entries: dict[str, int] | None = None) -> Tokenizer:
+def japanese(files: ModelFiles, entries: dict[str, int] | None = None) -> Tokenizer:
     """The subword step of BertJapaneseTokenizer. By default that is WordPiece, on white space only."""
-    config = source.tokenizer_config
+    config = files.tokenizer_config
     kind = config.get("subword_tokenizer_type", "wordpiece") if config.get("do_subword_tokenize", True) else "word"
-    entries = entries or _numbered(source.wordpieces or ())
+    entries = entries or _numbered(files.wordpieces or ())
     if not entries:
-        raise SetupError(f"{source.name} has no vocab.txt; copy it from the model that this one was made from")
+        raise SetupError(f"{files.name} has no vocab.txt; copy it from the model that this one was made from")
     model = models.WordPiece if kind == "wordpiece" else models.WordLevel
-    backend = _finished(model(entries, unk_token=token_names.special(source, "unk")), source)
+    backend = _finished(model(entries, unk_token=token_names.special(files, "unk")), files)
     steps: list[Any] = [pre_tokenizers.WhitespaceSplit()]
     cleaning: list[Any] = []
     if config.get("word_tokenizer_type") == "basic" and config.get("do_word_tokenize", True):
@@ -138,14 +138,14 @@ def _make_literal(backend: Tokenizer) -> None:
         backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), apart])
 
 
-def _finished(model: models.Model, source: Source) -> Tokenizer:
+def _finished(model: models.Model, files: ModelFiles) -> Tokenizer:
     backend = Tokenizer(model)
-    backend.post_processor = token_names.bert_framing(source, backend.token_to_id)
-    token_names.special_id(source, "unk", backend.token_to_id)
-    specials = (token_names.special(source, role) for role in token_names.ROLES)
+    backend.post_processor = token_names.bert_post_processor(files, backend.token_to_id)
+    token_names.special_id(files, "unk", backend.token_to_id)
+    specials = (token_names.special(files, role) for role in token_names.ROLES)
     backend.add_special_tokens([token for token in specials if backend.token_to_id(token) is not None])
-    added, _ = token_names.added_tokens(source)
-    token_names.refuse_added(source, [token for token in added if backend.token_to_id(token) is None])
+    added, _ = token_names.added_tokens(files)
+    token_names.refuse_added(files, [token for token in added if backend.token_to_id(token) is None])
     return backend
 
 

@@ -5,36 +5,36 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from umekomi_server.outputs.plan import Recipe
+from umekomi_server.outputs.plan import Plan
 from umekomi_server.text.normalize import nfkc
 
 _UP_TO_A_COLON = re.compile("[^:：]*[:：]")
 
 
-class Parted(NamedTuple):
+class PromptedText(NamedTuple):
     prompt: str
     text: Any  # a str, or a list of words
     start: int  # of the text in what was given; for words, in those joined by spaces
 
 
-def trimmed(given: str | list[str]) -> Parted:
+def trimmed(given: str | list[str]) -> PromptedText:
     """With no prompt, as the second text of a pair has none."""
     if isinstance(given, list):
-        return Parted("", given, 0)
-    return Parted("", given.strip(), len(given) - len(given.lstrip()))
+        return PromptedText("", given, 0)
+    return PromptedText("", given.strip(), len(given) - len(given.lstrip()))
 
 
-def parted(given: str | list[str], recipe: Recipe) -> Parted:
+def split_prompt(given: str | list[str], plan: Plan) -> PromptedText:
     """A text that begins with one of the model's prompts has that in place of the default."""
     _, text, start = trimmed(given)
-    for prompt in recipe.known_prompts:
+    for prompt in plan.known_prompts:
         if isinstance(given, list):
             if count := _words_that_spell(prompt, given):
-                return Parted(prompt, given[count:], sum(len(word) + 1 for word in given[:count]))
+                return PromptedText(prompt, given[count:], sum(len(word) + 1 for word in given[:count]))
         elif length := _length_as_typed(prompt, given[start : start + 2 * len(prompt)]):
             _, text, more = trimmed(given[start + length :])
-            return Parted(prompt, text, start + length + more)
-    return Parted(recipe.prompt, text, start)
+            return PromptedText(prompt, text, start + length + more)
+    return PromptedText(plan.prompt, text, start)
 
 
 def _length_as_typed(prompt: str, opening: str) -> int:

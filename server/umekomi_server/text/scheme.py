@@ -10,9 +10,9 @@ from tokenizers import models
 
 from umekomi_server.settings import CHOOSE_A_SEGMENTER
 from umekomi_server.spec.families import RECORD, family_of
-from umekomi_server.spec.files import Source
-from umekomi_server.spec.model_spec import Card
-from umekomi_server.spec.tokens import STATIC_SPECIALS
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import ModelSpec
+from umekomi_server.spec.tokens import WORD_VECTOR_SPECIALS
 from umekomi_server.text import hf_tokenizers, sentencepiece_files, vocabulary
 from umekomi_server.text.normalize import WIDE_SPACE
 from umekomi_server.text.subword_model import SubwordModel
@@ -36,50 +36,59 @@ class Scheme:
     rules: list[Any]  # for the fingerprint: what decides the ids, beside the entries and what a few samples show
 
 
-def read_scheme(source: Source, card: Card, asked: str, static_words: list[str] | None) -> Scheme:
+def read_scheme(files: ModelFiles, spec: ModelSpec, asked: str, static_words: list[str] | None) -> Scheme:
     if static_words is not None:
-        entries = {word: id for id, word in enumerate([*STATIC_SPECIALS, *static_words])}
-        model = hf_tokenizers.Pipeline(hf_tokenizers.word_level(entries), entries)
+        entries = {word: id for id, word in enumerate([*WORD_VECTOR_SPECIALS, *static_words])}
+        model = hf_tokenizers.HfTokenizer(hf_tokenizers.word_level(entries), entries)
         return Scheme(asked, vocabulary.normalization_of(entries), model, entries, [])
-    config = source.tokenizer_config
-    tokenizer_class = config.get("tokenizer_class") or source.config.get("tokenizer_class")
+    config = files.tokenizer_config
+    tokenizer_class = config.get("tokenizer_class") or files.config.get("tokenizer_class")
     is_japanese_class = tokenizer_class == "BertJapaneseTokenizer" or "word_tokenizer_type" in config
     stated = config.get("word_tokenizer_type") if config.get("do_word_tokenize", True) else None
-    if pieces := sentencepiece_files.load(source, is_japanese_class, card.lower_case):
+    if pieces := sentencepiece_files.load(files, is_japanese_class, spec.lower_case):
         is_segmented = vocabulary.is_of_segmented_text(pieces.entries, is_wordpiece=False)
-        segmenter = asked if asked != "auto" else _own_segmenter(source, stated, is_segmented)
+        segmenter = asked if asked != "auto" else _own_segmenter(files, stated, is_segmented)
         normalization = _stated_normalization(config, stated)
         if segmenter != "none" and not is_japanese_class:
             normalization = _before_segmenter(pieces.model)
         scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest])
     else:
-        scheme = _with_tokenizers(source, card, asked, stated, is_japanese_class)
-    if not scheme.model.frames.head:
+        scheme = _with_tokenizers(files, spec, asked, stated, is_japanese_class)
+    if not scheme.model.special_tokens.head:
         raise SetupError(
-            f"the tokenizer of {source.name} puts no special token before a text, as a BERT-like encoder's does. "
+            f"the tokenizer of {files.name} puts no special token before a text, as a BERT-like encoder's does. "
             "If its authors add one themselves, put it in the post_processor of tokenizer.json"
         )
     if "token_type_ids" not in config.get("model_input_names", ["token_type_ids"]):
-        scheme.model.frames = scheme.model.frames.in_one_segment()
-    normalization, frames = source.json(RECORD).get("normalization", scheme.normalization), scheme.model.frames
-    return replace(scheme, normalization=normalization, rules=scheme.rules + ([] if frames.are_berts else [frames]))
+        scheme.model.special_tokens = scheme.model.special_tokens.in_one_segment()
+    normalization, special_tokens = (
+        files.json(RECORD).get("normalization", scheme.normalization),
+        scheme.model.special_tokens,
+    )
+    return replace(
+        scheme,
+        normalization=normalization,
+        rules=scheme.rules + ([] if special_tokens.are_like_bert else [special_tokens]),
+    )
 
 
-def _with_tokenizers(source: Source, card: Card, asked: str, stated: str | None, is_japanese_class: bool) -> Scheme:
-    config = source.tokenizer_config
-    backend = hf_tokenizers.japanese(source) if is_japanese_class else hf_tokenizers.own(source)
+def _with_tokenizers(
+    files: ModelFiles, spec: ModelSpec, asked: str, stated: str | None, is_japanese_class: bool
+) -> Scheme:
+    config = files.tokenizer_config
+    backend = hf_tokenizers.japanese(files) if is_japanese_class else hf_tokenizers.own(files)
     entries = backend.get_vocab(False)
     is_wordpiece = isinstance(backend.model, models.WordPiece)
     is_segmented = vocabulary.is_of_segmented_text(entries, is_wordpiece)
     if is_wordpiece and not is_segmented and not any(entry.startswith("##") for entry in entries):
         raise SetupError(
-            f"{source.name} has a vocabulary of characters, and no tokenizer_config.json that says so; "
+            f"{files.name} has a vocabulary of characters, and no tokenizer_config.json that says so; "
             "copy that file from the model that it was made from"
         )
-    segmenter = asked if asked != "auto" else _own_segmenter(source, stated, is_segmented)
+    segmenter = asked if asked != "auto" else _own_segmenter(files, stated, is_segmented)
     if segmenter != "none" and isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
         raise SetupError(
-            f"{source.name} has a byte-level tokenizer, which umekomi can't run after a segmenter; "
+            f"{files.name} has a byte-level tokenizer, which umekomi can't run after a segmenter; "
             "pass --segmenter none, and send text that is already cut, with spaces between the words"
         )
     normalization = _stated_normalization(config, stated)
@@ -87,13 +96,13 @@ def _with_tokenizers(source: Source, card: Card, asked: str, stated: str | None,
         normalization = "widen"
     elif stated is None and is_wordpiece and is_segmented:
         # Its files describe BERT's tokenizer, which would cut the words apart and strip their dakuten.
-        backend = hf_tokenizers.japanese(source, entries)
+        backend = hf_tokenizers.japanese(files, entries)
         normalization = vocabulary.normalization_of(entries)
     has_capitals = any(letter in entries for letter in "AＡ")
-    if card.lower_case or (config.get("do_lower_case") and (is_japanese_class or (is_segmented and not has_capitals))):
+    if spec.lower_case or (config.get("do_lower_case") and (is_japanese_class or (is_segmented and not has_capitals))):
         hf_tokenizers.lower_case(backend)
-    rules = [] if is_japanese_class else hf_tokenizers.own_rules(source)
-    return Scheme(segmenter, normalization, hf_tokenizers.Pipeline(backend, entries), entries, rules)
+    rules = [] if is_japanese_class else hf_tokenizers.own_rules(files)
+    return Scheme(segmenter, normalization, hf_tokenizers.HfTokenizer(backend, entries), entries, rules)
 
 
 def _before_segmenter(model: SubwordModel) -> str:
@@ -110,22 +119,22 @@ def _stated_normalization(config: dict[str, Any], stated: str | None) -> str:
     return "nfkc" if narrows else "none"
 
 
-def _own_segmenter(source: Source, stated: str | None, is_segmented: bool) -> str:
-    family = family_of(source)
+def _own_segmenter(files: ModelFiles, stated: str | None, is_segmented: bool) -> str:
+    family = family_of(files)
     if family.segmenter and (is_segmented or not family.is_guessed):
         return family.segmenter
     if stated is None and is_segmented:
         raise SetupError(
-            f"{source.name} was trained on text cut into words, and its files don't say how; {CHOOSE_A_SEGMENTER}"
+            f"{files.name} was trained on text cut into words, and its files don't say how; {CHOOSE_A_SEGMENTER}"
         )
     if stated is None and family.segmenter:
-        raise SetupError(f"{source.name} has a known model's name but another vocabulary; {CHOOSE_A_SEGMENTER}")
+        raise SetupError(f"{files.name} has a known model's name but another vocabulary; {CHOOSE_A_SEGMENTER}")
     if stated == "mecab":
         # A configuration that names no dictionary dates from when IPAdic was the only one.
-        mecab = source.tokenizer_config.get("mecab_kwargs") or {}
+        mecab = files.tokenizer_config.get("mecab_kwargs") or {}
         stated = f"MeCab with {mecab.get('mecab_option') or mecab.get('mecab_dic', 'ipadic')}"
     if stated not in _STATED:
         raise SetupError(
-            f"{source.name} was trained with {stated}, which umekomi doesn't have; to use another, pass --segmenter"
+            f"{files.name} was trained with {stated}, which umekomi doesn't have; to use another, pass --segmenter"
         )
     return _STATED[stated]

@@ -14,10 +14,10 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer, models, normalizers, processors
 
 from umekomi_server.spec.families import RECORD
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_server.text import token_names
 from umekomi_server.text.sentencepieces import SPACE, SentencePiece
-from umekomi_server.text.subword_model import Frames
+from umekomi_server.text.subword_model import SpecialTokens
 from umekomi_shared.errors import SetupError
 
 FILES = ("spiece.model", "spm.model", "sentencepiece.bpe.model", "sentencepiece.model", "tokenizer.model")
@@ -42,59 +42,59 @@ class Loaded(NamedTuple):
     digest: bytes  # of all that decides its ids
 
 
-def load(source: Source, is_japanese_class: bool, lower_case: bool) -> Loaded | None:
+def load(files: ModelFiles, is_japanese_class: bool, lower_case: bool) -> Loaded | None:
     """None where the model's authors ran another kind of tokenizer."""
-    folder = source.encoder_folder
-    file = next((folder + name for name in FILES if source.has(folder + name)), None)
-    described = {} if is_japanese_class else source.json(folder + "tokenizer.json")
+    folder = files.encoder_folder
+    file = next((folder + name for name in FILES if files.has(folder + name)), None)
+    described = {} if is_japanese_class else files.json(folder + "tokenizer.json")
     try:
         if described:
-            return _as_described(source, described, file, lower_case)
+            return _as_described(files, described, file, lower_case)
         if is_japanese_class:
-            is_wanted = source.tokenizer_config.get("subword_tokenizer_type") == "sentencepiece"
-            return _from_file(source, file or folder + FILES[0], "BertJapanese", lower_case) if is_wanted else None
-        if not file or source.has(folder + "vocab.txt") or source.has(folder + "vocab.json"):
+            is_wanted = files.tokenizer_config.get("subword_tokenizer_type") == "sentencepiece"
+            return _from_file(files, file or folder + FILES[0], "BertJapanese", lower_case) if is_wanted else None
+        if not file or files.has(folder + "vocab.txt") or files.has(folder + "vocab.json"):
             return None
-        if (name := _class_of(source)) not in _CLASSES:
+        if (name := _class_of(files)) not in _CLASSES:
             raise SetupError(
-                f"{source.name} has only {file}, and umekomi doesn't know which special tokens its tokenizer "
+                f"{files.name} has only {file}, and umekomi doesn't know which special tokens its tokenizer "
                 f"({name or 'no tokenizer_class is named'}) puts around a text; add its authors' tokenizer.json"
             )
-        if name == "MLuke" and source.json(RECORD).get("format") == 1:
+        if name == "MLuke" and files.json(RECORD).get("format") == 1:
             return None  # This classifier learnt the ids of transformers' conversion, which lack the offset.
-        return _from_file(source, file, name, lower_case)
+        return _from_file(files, file, name, lower_case)
     except (DecodeError, RuntimeError, ValueError, KeyError, TypeError) as error:
-        raise token_names.damaged(source, error) from error
+        raise token_names.damaged(files, error) from error
 
 
-def _class_of(source: Source) -> str:
-    if named := source.tokenizer_config.get("tokenizer_class") or source.config.get("tokenizer_class"):
+def _class_of(files: ModelFiles) -> str:
+    if named := files.tokenizer_config.get("tokenizer_class") or files.config.get("tokenizer_class"):
         return re.sub("Tokenizer(Fast)?$", "", named)
-    return next((name for name, types in _CLASSES.items() if source.config["model_type"] in types), "")
+    return next((name for name, types in _CLASSES.items() if files.config["model_type"] in types), "")
 
 
-def _from_file(source: Source, file: str, kind: str, lower_case: bool) -> Loaded:
-    data, config = source.read(file), source.tokenizer_config
+def _from_file(files: ModelFiles, file: str, kind: str, lower_case: bool) -> Loaded:
+    data, config = files.read(file), files.tokenizer_config
     proto = _ModelProto.FromString(data)
     entries = {piece.piece: id for id, piece in enumerate(proto.pieces)}
     if config.get("split_by_punct") or config.get("sp_model_kwargs"):
         raise SetupError(
-            f"{source.name} sets split_by_punct or sp_model_kwargs, which umekomi doesn't follow with only {file}; "
+            f"{files.name} sets split_by_punct or sp_model_kwargs, which umekomi doesn't follow with only {file}; "
             "add its authors' tokenizer.json"
         )
     if kind in _FAIRSEQ_CLASSES:
         entries = {name: id + 1 for name, id in entries.items() if id >= 3}
         entries |= {name: id for id, name in enumerate(_FAIRSEQ_SPECIALS)}
-    added, specials = token_names.added_tokens(source)
+    added, specials = token_names.added_tokens(files)
     if kind == "BertJapanese":
-        token_names.refuse_added(source, added.keys() - entries.keys())
+        token_names.refuse_added(files, added.keys() - entries.keys())
     entries = added | entries
     if kind in _FAIRSEQ_CLASSES:
         specials |= {*_FAIRSEQ_SPECIALS, "<mask>", "<ent>", "<ent2>"}
-        frames = Frames.of(processors.RobertaProcessing(("</s>", 2), ("<s>", 0)))
+        special_tokens = SpecialTokens.of(processors.RobertaProcessing(("</s>", 2), ("<s>", 0)))
     else:
-        specials |= {token_names.special(source, role) for role in token_names.ROLES}
-        frames = Frames.of(token_names.bert_framing(source, entries.get))
+        specials |= {token_names.special(files, role) for role in token_names.ROLES}
+        special_tokens = SpecialTokens.of(token_names.bert_post_processor(files, entries.get))
     # ALBERT's class strips accents and case by default. A vocabulary with が or capitals was trained with them kept.
     strips_accents = kind == "Albert" and not config.get("keep_accents") and "が" not in entries
     steps: list[Any] = [normalizers.NFKD(), normalizers.StripAccents()] if strips_accents else []
@@ -103,16 +103,16 @@ def _from_file(source: Source, file: str, kind: str, lower_case: bool) -> Loaded
     lower_case = bool(lower_case or is_lowered)
     steps += [normalizers.Lowercase()] * lower_case
     digest = _digest(data, strips_accents, lower_case, sorted(added.keys() - specials))
-    return Loaded(SentencePiece(proto, entries, frames, steps, specials), entries, digest)
+    return Loaded(SentencePiece(proto, entries, special_tokens, steps, specials), entries, digest)
 
 
-def _as_described(source: Source, described: dict[str, Any], file: str | None, lower_case: bool) -> Loaded | None:
+def _as_described(files: ModelFiles, described: dict[str, Any], file: str | None, lower_case: bool) -> Loaded | None:
     """tokenizer.json has the ids and the special tokens. The pieces come from the file, if that has the same ones."""
     model, steps = described["model"], _steps(described["normalizer"], "normalizers")
     splitters = {step["type"]: step for step in _steps(described["pre_tokenizer"], "pretokenizers")}
     precompiled = next((step for step in steps if step["type"] == "Precompiled"), None)
     # Some releases of transformers save a conversion without its normaliser.
-    is_converted = precompiled or (file and _class_of(source) in _CLASSES)
+    is_converted = precompiled or (file and _class_of(files) in _CLASSES)
     first = steps[: steps.index(precompiled)] if precompiled else steps
     is_extended = splitters.keys() - {"WhitespaceSplit"} != {"Metaspace"} or not all(
         map(_is_implied, steps[len(first) + 1 :])
@@ -126,27 +126,29 @@ def _as_described(source: Source, described: dict[str, Any], file: str | None, l
     entries |= {token["content"]: token["id"] for token in described["added_tokens"]}
     specials = {token["content"] for token in described["added_tokens"] if token["special"]}
 
-    data = source.read(file) if file else b""
+    data = files.read(file) if file else b""
     proto = _ModelProto.FromString(data)
     if not _has_the_pieces(proto, {name for name, _ in vocabulary} - specials, entries):
         if not precompiled:
             return None
-        named = token_names.special(source, "unk")
+        named = token_names.special(files, "unk")
         unknown = named if named in specials else model.get("unk_token") or vocabulary[model["unk_id"]][0]
         proto, data = _rebuilt(vocabulary, unknown, is_bpe="merges" in model), json.dumps(model).encode()
-        spec, space = proto.normalizer_spec, splitters["Metaspace"]
-        spec.precompiled_charsmap = base64.b64decode(precompiled["precompiled_charsmap"] or "")
-        spec.add_dummy_prefix = space.get("add_prefix_space", True) and space.get("prepend_scheme") != "never"
-        spec.remove_extra_whitespaces = "WhitespaceSplit" in splitters or any(map(_joins_spaces, steps))
-        data += spec.SerializeToString()
+        normalizer_spec, space = proto.normalizer_spec, splitters["Metaspace"]
+        normalizer_spec.precompiled_charsmap = base64.b64decode(precompiled["precompiled_charsmap"] or "")
+        normalizer_spec.add_dummy_prefix = (
+            space.get("add_prefix_space", True) and space.get("prepend_scheme") != "never"
+        )
+        normalizer_spec.remove_extra_whitespaces = "WhitespaceSplit" in splitters or any(map(_joins_spaces, steps))
+        data += normalizer_spec.SerializeToString()
 
     first = [{"type": "Lowercase"}] * lower_case + [step for step in first if not _is_implied(step)]
     # `tokenizers` reads the steps and the framing from a copy without the vocabulary, which it is slow to load.
     shell = json.loads(Tokenizer(models.WordLevel({}, unk_token="")).to_str())
     shell |= {"normalizer": {"type": "Sequence", "normalizers": first}, "post_processor": described["post_processor"]}
     pipeline = Tokenizer.from_str(json.dumps(shell))
-    frames, normalizer = Frames.of(pipeline.post_processor), [pipeline.normalizer] if first else []
-    return Loaded(SentencePiece(proto, entries, frames, normalizer, specials), entries, _digest(data, first))
+    special_tokens, normalizer = SpecialTokens.of(pipeline.post_processor), [pipeline.normalizer] if first else []
+    return Loaded(SentencePiece(proto, entries, special_tokens, normalizer, specials), entries, _digest(data, first))
 
 
 def _rebuilt(vocabulary: list[Any], unknown: str, is_bpe: bool) -> Any:

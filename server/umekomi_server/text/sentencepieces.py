@@ -15,14 +15,14 @@ import sentencepiece
 from tokenizers import normalizers
 
 from umekomi_server.text.spans import Span, in_original, shifted
-from umekomi_server.text.subword_model import Frames
+from umekomi_server.text.subword_model import SpecialTokens
 
 SPACE = "▁"
 
 
 class SentencePiece:
     def __init__(
-        self, proto: Any, entries: dict[str, int], frames: Frames, steps: list[Any], specials: set[str]
+        self, proto: Any, entries: dict[str, int], special_tokens: SpecialTokens, steps: list[Any], specials: set[str]
     ) -> None:
         """`entries` has the model's id of each piece and added token, and `steps` the normalisers that come first."""
         pieces = [piece.piece for piece in proto.pieces]
@@ -30,7 +30,7 @@ class SentencePiece:
             if piece.type in (piece.NORMAL, piece.USER_DEFINED):
                 piece.type = piece.CONTROL  # which no text is matched to
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
-        self.frames, self.size = frames, 1 + max(entries.values())
+        self.special_tokens, self.size = special_tokens, 1 + max(entries.values())
         self.unknown = entries[pieces[self._processor.unk_id()]]
         self._ids = np.array([entries.get(piece, self.unknown) for piece in pieces], np.int32)
         self._names = [""] * self.size

@@ -11,7 +11,7 @@ from umekomi_server.spec.tokens import SECOND
 from umekomi_server.text.spans import Span
 
 
-class Frames(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The special tokens before and after a text, and between and after the texts of a pair."""
 
     head: list[int]
@@ -21,7 +21,7 @@ class Frames(NamedTuple):
     second: int  # the flag of the tokens of a pair's second text
 
     @classmethod
-    def of(cls, post_processor: Any) -> Frames:
+    def of(cls, post_processor: Any) -> SpecialTokens:
         """Learnt by having it frame a text of one token."""
         probe = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
         if post_processor is not None:
@@ -34,11 +34,11 @@ class Frames(NamedTuple):
         return cls(head, tail, framed[first + 1 : second], framed[second + 1 :], framed[second] & SECOND)
 
     @property
-    def are_berts(self) -> bool:
+    def are_like_bert(self) -> bool:
         """A pair is framed as [CLS] A [SEP] B [SEP], with B in a segment of its own."""
         return (self.middle, self.pair_tail, self.second) == (self.tail, [id | SECOND for id in self.tail], SECOND)
 
-    def in_one_segment(self) -> Frames:
+    def in_one_segment(self) -> SpecialTokens:
         """For a model that is given no segment ids."""
         middle, pair_tail = ([id & ~SECOND for id in ids] for ids in (self.middle, self.pair_tail))
         return self._replace(middle=middle, pair_tail=pair_tail, second=0)
@@ -49,7 +49,7 @@ class SubwordModel(Protocol):
 
     size: int  # one more than the highest id
     unknown: int  # or -1, where no text is unknown to it
-    frames: Frames
+    special_tokens: SpecialTokens
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
         """The int32 ids of all the texts, end to end, and how many each has."""

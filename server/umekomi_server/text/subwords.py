@@ -20,7 +20,7 @@ class Subwords(dict[str, bytes]):
     def __init__(self, scheme: Scheme) -> None:
         self.model = model = scheme.model
         self.size, self.unknown = model.size, model.unknown
-        self.head, self.tail, self.middle, self.pair_tail, self.second = model.frames
+        self.head, self.tail, self.middle, self.pair_tail, self.second = model.special_tokens
         self._ends = self._table([id for entry, id in scheme.entries.items() if entry.endswith(tuple(SENTENCE_ENDS))])
         self._ends |= self._last_tokens_of(SENTENCE_ENDS + ".．")
         self._closers = self._last_tokens_of(CLOSERS)

@@ -7,56 +7,56 @@ from typing import Any
 
 from tokenizers import processors
 
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_shared.errors import SetupError
 
 ROLES = ("cls", "sep", "unk", "pad", "mask")
 
 
-def special(source: Source, role: str) -> str:
-    return _content(_named(source).get(f"{role}_token") or f"[{role.upper()}]")
+def special(files: ModelFiles, role: str) -> str:
+    return _content(_named(files).get(f"{role}_token") or f"[{role.upper()}]")
 
 
-def special_id(source: Source, role: str, id_of: Callable[[str], int | None]) -> int:
-    if (id := id_of(name := special(source, role))) is None:
+def special_id(files: ModelFiles, role: str, id_of: Callable[[str], int | None]) -> int:
+    if (id := id_of(name := special(files, role))) is None:
         raise SetupError(
-            f"the vocabulary of {source.name} has no {name}; name its {role}_token in tokenizer_config.json"
+            f"the vocabulary of {files.name} has no {name}; name its {role}_token in tokenizer_config.json"
         )
     return id
 
 
-def bert_framing(source: Source, id_of: Callable[[str], int | None]) -> Any:
-    last, first = ((special(source, role), special_id(source, role, id_of)) for role in ("sep", "cls"))
+def bert_post_processor(files: ModelFiles, id_of: Callable[[str], int | None]) -> Any:
+    last, first = ((special(files, role), special_id(files, role, id_of)) for role in ("sep", "cls"))
     return processors.BertProcessing(last, first)
 
 
-def added_tokens(source: Source) -> tuple[dict[str, int], set[str]]:
+def added_tokens(files: ModelFiles) -> tuple[dict[str, int], set[str]]:
     """The id of each, and which are special."""
-    named = _named(source)
+    named = _named(files)
     listed = named.get("added_tokens_decoder") or {}
-    ids = source.json(source.encoder_folder + "added_tokens.json")
+    ids = files.json(files.encoder_folder + "added_tokens.json")
     ids |= {token["content"]: int(id) for id, token in listed.items()}
     specials = [token for token in listed.values() if token.get("special")]
     specials += [token for key, token in named.items() if key.endswith("_token") and isinstance(token, (str, dict))]
     return ids, set(map(_content, [*specials, *(named.get("additional_special_tokens") or ())]))
 
 
-def refuse_added(source: Source, strangers: Collection[str]) -> None:
+def refuse_added(files: ModelFiles, strangers: Collection[str]) -> None:
     """BertJapaneseTokenizer finds these before it cuts words, which changes the words around them."""
     if strangers:
         raise SetupError(
-            f"{source.name} adds tokens to its vocabulary, such as {min(strangers)}, which umekomi can't do for this "
+            f"{files.name} adds tokens to its vocabulary, such as {min(strangers)}, which umekomi can't do for this "
             "kind of tokenizer; serve the model that it was made from"
         )
 
 
-def damaged(source: Source, error: Exception) -> SetupError:
+def damaged(files: ModelFiles, error: Exception) -> SetupError:
     cause = f"{type(error).__name__}: {error}"[:200]
-    return SetupError(f"the tokenizer files of {source.name} can't be read ({cause}); copy or download them again")
+    return SetupError(f"the tokenizer files of {files.name} can't be read ({cause}); copy or download them again")
 
 
-def _named(source: Source) -> dict[str, Any]:
-    return source.json(source.encoder_folder + "special_tokens_map.json") | source.tokenizer_config
+def _named(files: ModelFiles) -> dict[str, Any]:
+    return files.json(files.encoder_folder + "special_tokens_map.json") | files.tokenizer_config
 
 
 def _content(token: Any) -> str:

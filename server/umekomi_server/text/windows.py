@@ -6,8 +6,8 @@ import itertools
 
 import numpy as np
 
-from umekomi_server.outputs.plan import Recipe
-from umekomi_server.spec.model_spec import Card
+from umekomi_server.outputs.plan import Plan
+from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_server.spec.tokens import ID, SKIP, TEXT, WINDOW, WORD, as_array, as_bytes
 from umekomi_server.text.subwords import Subwords
 from umekomi_shared.errors import InputError
@@ -28,17 +28,17 @@ def cuts(quality: np.ndarray, room: int) -> list[int]:
     return [*bounds, length]
 
 
-class Framer:
+class WindowBuilder:
     """Frames texts for one recipe."""
 
-    def __init__(self, subwords: Subwords, card: Card, recipe: Recipe, prompt: bytes) -> None:
-        self._subwords, self._limit, self._overflow = subwords, card.max_length, recipe.options.overflow
+    def __init__(self, subwords: Subwords, spec: ModelSpec, plan: Plan, prompt: bytes) -> None:
+        self._subwords, self._limit, self._overflow = subwords, spec.max_length, plan.options.overflow
         self._prompt = as_array(prompt)
-        self._skips_specials = card.is_static or recipe.rows == "words" or not recipe.options.special_tokens
-        self._skips_prompt = len(prompt) > 0 and not card.pool_prompt and recipe.rows in ("all", "first", "last")
-        self._by_word = recipe.rows == "words"
-        self._is_static = card.is_static
-        self._keeps_blank = recipe.rows == "all" and not card.is_static
+        self._skips_specials = spec.is_static or plan.rows == "words" or not plan.options.special_tokens
+        self._skips_prompt = len(prompt) > 0 and not spec.pool_prompt and plan.rows in ("all", "first", "last")
+        self._by_word = plan.rows == "words"
+        self._is_static = spec.is_static
+        self._keeps_blank = plan.rows == "all" and not spec.is_static
         self._is_plain = not (self._skips_specials or self._skips_prompt)
         self._head = as_bytes([subwords.head[0] | TEXT | WINDOW, *subwords.head[1:]])
         self._tail = as_bytes(subwords.tail)

@@ -9,7 +9,7 @@ import torch
 
 from umekomi_server.model.transformers_encoder import load_transformer, padded_inputs
 from umekomi_server.model.weights import Weights
-from umekomi_server.spec.files import Source
+from umekomi_server.spec.files import ModelFiles
 from umekomi_server.training.features import Features
 from umekomi_shared.errors import SetupError
 
@@ -17,12 +17,12 @@ _HEADS = ("classifier", "pre_classifier", "pooler", "head")
 
 
 class Learner:
-    def __init__(self, source: Source, labels: list[str], depth: int, frozen: int, device: torch.device) -> None:
-        config = {name: value for name, value in source.config.items() if name not in ("num_labels", "_name_or_path")}
+    def __init__(self, files: ModelFiles, labels: list[str], depth: int, frozen: int, device: torch.device) -> None:
+        config = {name: value for name, value in files.config.items() if name not in ("num_labels", "_name_or_path")}
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: number for number, label in enumerate(labels)}
         config["problem_type"] = "single_label_classification"
-        self.model = load_transformer(config, Weights(source, source.encoder_folder), True, _HEADS)[0].to(device)
+        self.model = load_transformer(config, Weights(files, files.encoder_folder), True, _HEADS)[0].to(device)
         modules = dict(self.model.base_model.named_modules())
         layers = next(
             (found for found in modules.values() if isinstance(found, torch.nn.ModuleList) and len(found) == depth),
@@ -32,7 +32,7 @@ class Learner:
         self._given: Any = None
         if frozen:
             if layers is None:
-                raise SetupError(f"the layers of {source.name} can't be frozen apart; pass --train-layers all")
+                raise SetupError(f"the layers of {files.name} can't be frozen apart; pass --train-layers all")
             # DeBERTa's convolution belongs to its first layer, and ModernBERT's final norm to its last.
             tails = ["encoder.conv", *(["final_norm"] if frozen == depth else [])]
             self._skipped = [*layers[:frozen], *(modules[name] for name in tails if name in modules)]

@@ -48,14 +48,14 @@ def train(arguments: argparse.Namespace, model_settings: dict[str, Any], setting
         Embedder(**model_settings) as embedder,
         tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch,
     ):
-        if embedder.card.is_static:
+        if embedder.spec.is_static:
             raise InputError("train needs a transformer, and this is a file of word vectors")
-        depth, asked = embedder.card.depth, settings.train_layers
+        depth, asked = embedder.spec.num_layers, settings.train_layers
         if asked != "all" and asked not in map(str, range(depth + 1)):
             raise InputError(f"--train-layers is {asked}; it must be from 0 to {depth}, or all")
         frozen = 0 if asked == "all" else depth - int(asked)
         torch.manual_seed(settings.seed)
-        learner = Learner(embedder.source, labels, depth, frozen, embedder.engine.model.encoder.device)
+        learner = Learner(embedder.files, labels, depth, frozen, embedder.engine.model.encoder.device)
         parts = [Features(part, labels, embedder, frozen, Path(scratch)) for part in (training, validation)]
         learner.skip_frozen_layers(parts[0])
         rate = settings.learning_rate or {0: 2e-3, 1: 4e-4}.get(depth - frozen, 5e-5)
@@ -132,14 +132,14 @@ def _validate(learner: Learner, features: Features) -> Scores:
 
 
 def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
-    source, tokenizer, card = embedder.source, embedder.tokenizer, embedder.card
+    files, tokenizer, spec = embedder.files, embedder.tokenizer, embedder.spec
     learner.model.save_pretrained(folder)
     # safetensors makes its files private whatever the umask, and a server runs as another user.
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", file)
     for name in _TOKENIZER_FILES:
-        if source.has(source.encoder_folder + name):
-            (folder / name).write_bytes(source.read(source.encoder_folder + name))
-    record = {"segmenter": tokenizer.segmenter, "normalization": tokenizer.normalization, "lower_case": card.lower_case}
-    version = source.json(RECORD).get("format", RECORD_FORMAT)  # A classifier trained again keeps its way of reading.
-    (folder / RECORD).write_text(json.dumps({"format": version, **record, "max_length": card.max_length}, indent=2))
+        if files.has(files.encoder_folder + name):
+            (folder / name).write_bytes(files.read(files.encoder_folder + name))
+    record = {"segmenter": tokenizer.segmenter, "normalization": tokenizer.normalization, "lower_case": spec.lower_case}
+    version = files.json(RECORD).get("format", RECORD_FORMAT)  # A classifier trained again keeps its way of reading.
+    (folder / RECORD).write_text(json.dumps({"format": version, **record, "max_length": spec.max_length}, indent=2))

@@ -37,6 +37,6 @@ if "umekomi_server.processes.tokenizer_worker" in sys.orig_argv:
 
     before(Tokenizer, "tokenize", in_tokenizer)
 elif "umekomi_server.processes.model_worker" in sys.orig_argv:
-    from umekomi_server.model.batch import Batch
+    from umekomi_server.model.batch import PackedBatch
 
-    before(Batch, "__init__", in_model)
+    before(PackedBatch, "__init__", in_model)

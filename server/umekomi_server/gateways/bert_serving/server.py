@@ -14,8 +14,8 @@ import zmq.asyncio
 
 from umekomi import LimitError, UmekomiError, methods
 from umekomi_server.gateways.bert_serving import formats
-from umekomi_server.gateways.relay import Relay, read_json
-from umekomi_server.processes.channel import Link
+from umekomi_server.gateways.relay import Gateway, read_json
+from umekomi_server.processes.channel import Channel
 from umekomi_server.serving.router import listen
 
 _REQUEST_BYTES = 16 * 1024  # what a waiting request costs beside its body
@@ -31,9 +31,9 @@ class _Sender:
             task.cancel()
 
 
-class Gateway:
-    def __init__(self, relay: Relay) -> None:
-        self._relay, self._settings = relay, relay.settings
+class BertServingServer:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway, self._settings = gateway, gateway.settings
         context = zmq.asyncio.Context()
         self._requests, self._replies = context.socket(zmq.PULL), context.socket(zmq.XPUB)
         self._requests.rcvhwm = self._replies.sndhwm = 16
@@ -41,7 +41,7 @@ class Gateway:
         self._requests.maxmsgsize = 16 * self._settings.max_message_bytes
         self._replies.maxmsgsize = 1024
         self._replies.setsockopt(zmq.XPUB_NODROP, 1)
-        asked = relay.earlier_ports or map(int, str(self._settings.bert_serving_ports).split(","))
+        asked = gateway.earlier_ports or map(int, str(self._settings.bert_serving_ports).split(","))
         self.ports = [
             listen(own, self._settings.host, port) for own, port in zip((self._requests, self._replies), asked)
         ]
@@ -52,8 +52,8 @@ class Gateway:
 
     async def serve(self) -> None:
         following, reading = asyncio.create_task(self._follow_subscriptions()), asyncio.create_task(self._read())
-        self._relay.on_stop(reading.cancel)
-        self._relay.link.say_ready({"ports": self.ports})
+        self._gateway.on_stop(reading.cancel)
+        self._gateway.channel.say_ready({"ports": self.ports})
         with contextlib.suppress(asyncio.CancelledError):
             await reading
         self._is_stopping = True
@@ -98,7 +98,7 @@ class Gateway:
     async def _answer(self, sender: _Sender, identity: bytes, body: bytes, request_id: bytes) -> None:
         async with sender.turns:
             try:
-                async with self._relay.turn(identity.hex(), len(body)):
+                async with self._gateway.turn(identity.hex(), len(body)):
                     frames = await self._frames(identity, body)
             except UmekomiError as error:
                 # The protocol has no error reply. Its client raises a TypeError that quotes a dtype it can't read,
@@ -125,18 +125,18 @@ class Gateway:
 
     async def _frames(self, identity: bytes, body: bytes) -> list[Any]:
         if body in (b"SHOW_CONFIG", b"SHOW_STATUS"):
-            return [orjson.dumps(formats.status_from(await self._relay.client.status()))]
+            return [orjson.dumps(formats.status_from(await self._gateway.client.status()))]
         if len(body) > self._settings.max_message_bytes:
             raise LimitError.of_message(len(body), self._settings.max_message_bytes, None)
         texts, is_tokenized = formats.texts_from(read_json(body))
         call = methods.encode_with_tokens(texts, is_tokenized=is_tokenized)
-        arrays, tokens = zip(*await self._relay.run(call, identity.hex()))
+        arrays, tokens = zip(*await self._gateway.run(call, identity.hex()))
         array = formats.array_from(arrays, self._settings.max_reply_bytes)
         return [orjson.dumps({"dtype": str(array.dtype), "shape": array.shape, "tokens": tokens}), array]
 
 
-def run(link: Link) -> None:
+def run(channel: Channel) -> None:
     async def main() -> None:
-        await Gateway(Relay(link)).serve()
+        await BertServingServer(Gateway(channel)).serve()
 
     asyncio.run(main())

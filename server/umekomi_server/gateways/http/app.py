@@ -24,7 +24,7 @@ from umekomi_server.gateways.bert_serving import formats as bert_serving_forms
 from umekomi_server.gateways.http import metrics
 from umekomi_server.gateways.http import schema as http_schema
 from umekomi_server.gateways.http.middleware import error_response, json_response, refusal
-from umekomi_server.gateways.relay import Relay, read_json
+from umekomi_server.gateways.relay import Gateway, read_json
 from umekomi_server.outputs.plan import check_reply
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
@@ -49,30 +49,30 @@ _METHODS = {
 }
 
 
-def application(relay: Relay) -> FastAPI:
+def application(gateway: Gateway) -> FastAPI:
     app = FastAPI(
         title="umekomi", summary="Japanese BERT vectors", version=importlib.metadata.version("umekomi"), redoc_url=None
     )
     app.add_exception_handler(UmekomiError, _refused)
     app.add_exception_handler(HTTPException, _refused)
-    status = functools.partial(relay.client.status, timeout=5)
+    status = functools.partial(gateway.client.status, timeout=5)
 
     def post(path: str, name: str, summary: str | None, handler: Handler) -> None:
         async def endpoint(request: Request) -> Response:
-            return await _answer(relay, request, handler)
+            return await _answer(gateway, request, handler)
 
         app.post(path, name=name, description=summary, openapi_extra=http_schema.operation(name))(endpoint)
 
-    post("/v1/embeddings", "embeddings", _embeddings.__doc__, functools.partial(_embeddings, relay))
-    post("/encode", "bert_serving_encode", _bert_serving.__doc__, functools.partial(_bert_serving, relay))
+    post("/v1/embeddings", "embeddings", _embeddings.__doc__, functools.partial(_embeddings, gateway))
+    post("/encode", "bert_serving_encode", _bert_serving.__doc__, functools.partial(_bert_serving, gateway))
     for name in _METHODS:
         summary = getattr(methods, name).__doc__.partition("\n")[0]
-        post(f"/api/{name}", name, summary, functools.partial(_own_method, relay, name))
+        post(f"/api/{name}", name, summary, functools.partial(_own_method, gateway, name))
 
     @app.get("/v1/models", openapi_extra=http_schema.operation())
     async def models() -> Response:
         """The one model, in OpenAI's shape."""
-        model = {"id": relay.settings.model, "object": "model", "created": 0, "owned_by": "umekomi"}
+        model = {"id": gateway.settings.model, "object": "model", "created": 0, "owned_by": "umekomi"}
         return json_response({"object": "list", "data": [model]})
 
     @app.get("/api/status", name="status", openapi_extra=http_schema.operation())
@@ -109,8 +109,8 @@ async def _refused(_: Request, error: Any) -> Response:
     return error_response(error.status_code, error.detail, headers=error.headers)
 
 
-async def _answer(relay: Relay, request: Request, handler: Handler) -> Response:
-    data, limit = bytearray(), relay.settings.max_message_bytes
+async def _answer(gateway: Gateway, request: Request, handler: Handler) -> Response:
+    data, limit = bytearray(), gateway.settings.max_message_bytes
     try:
         async for part in request.stream():
             data += part
@@ -124,8 +124,8 @@ async def _answer(relay: Relay, request: Request, handler: Handler) -> Response:
     user = f"{request.client.host if request.client else ''} {body.pop('user', None)!a}"
 
     async def in_turn() -> Any:
-        await request.scope["held_until_sent"].enter_async_context(relay.turn(user, len(data)))
-        return await handler(body, lambda call: relay.run(call, user))
+        await request.scope["held_until_sent"].enter_async_context(gateway.turn(user, len(data)))
+        return await handler(body, lambda call: gateway.run(call, user))
 
     work = asyncio.ensure_future(in_turn())
     left = asyncio.ensure_future(request.receive())
@@ -138,7 +138,7 @@ async def _answer(relay: Relay, request: Request, handler: Handler) -> Response:
         left.cancel()
 
 
-async def _own_method(relay: Relay, name: str, body: Body, run: Any) -> Body:
+async def _own_method(gateway: Gateway, name: str, body: Body, run: Any) -> Body:
     describe = getattr(methods, name)
     encode_array = _array_encoder(body)
     try:
@@ -148,7 +148,7 @@ async def _own_method(relay: Relay, name: str, body: Body, run: Any) -> Body:
     Options.checked("encode" if name == "similarity" else name, options)  # A Python caller has two more.
     call = describe(**body)
     # These two are larger than their bodies: one repeats its query, and the other gives a matrix.
-    count, limits = len(as_list(body.get("texts", []))), relay.settings
+    count, limits = len(as_list(body.get("texts", []))), gateway.settings
     if name == "rerank" and (size := characters(body["query"]) * count) > limits.max_message_bytes:
         raise LimitError.of_message(size, limits.max_message_bytes, None)
     if name == "similarity":
@@ -156,7 +156,7 @@ async def _own_method(relay: Relay, name: str, body: Body, run: Any) -> Body:
     return {_METHODS[name]: plain(await run(call), encode_array), "tokens": call.tokens}
 
 
-async def _embeddings(relay: Relay, body: Body, run: Any) -> Body:
+async def _embeddings(gateway: Gateway, body: Body, run: Any) -> Body:
     """OpenAI's embeddings. Vectors have length 1. It also takes the options of /api/encode."""
     texts, encode_array = as_list(body.pop("input", None), "input"), _array_encoder(body)
     body.pop("model", None)
@@ -177,19 +177,19 @@ async def _embeddings(relay: Relay, body: Body, run: Any) -> Body:
         "data": [
             {"object": "embedding", "index": at, "embedding": encode_array(row)} for at, row in enumerate(vectors)
         ],
-        "model": relay.settings.model,
+        "model": gateway.settings.model,
         "usage": {"prompt_tokens": call.tokens, "total_tokens": call.tokens},
     }
 
 
-async def _bert_serving(relay: Relay, body: Body, run: Any) -> Body:
+async def _bert_serving(gateway: Gateway, body: Body, run: Any) -> Body:
     """bert-as-service's own route."""
     texts, is_tokenized = bert_serving_forms.texts_from(body.get("texts"))
     arrays = await run(methods.encode(texts, is_tokenized=body.get("is_tokenized", is_tokenized)))
     echoed = orjson.Fragment(json.dumps(body.get("id")))  # orjson itself refuses some of what JSON allows
     return {
         "id": echoed,
-        "result": bert_serving_forms.array_from(arrays, relay.settings.max_reply_bytes),
+        "result": bert_serving_forms.array_from(arrays, gateway.settings.max_reply_bytes),
         "status": 200,
     }
 

@@ -39,7 +39,7 @@ def refusal(error: UmekomiError) -> Response:
     return error_response(status, str(error), None if error.index is None else f"{error.argument}[{error.index}]")
 
 
-class Guard:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings, bearer_key: str) -> None:
         self._app, self._key = app, bearer_key.encode()
         self._is_local = is_loopback(settings.host) and not (bearer_key or settings.no_auth)

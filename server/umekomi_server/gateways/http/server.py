@@ -10,20 +10,20 @@ import uvicorn
 
 from umekomi import SetupError
 from umekomi_server.gateways.http.app import application
-from umekomi_server.gateways.http.middleware import Guard
-from umekomi_server.gateways.relay import Relay
-from umekomi_server.processes.channel import Link
+from umekomi_server.gateways.http.middleware import AccessMiddleware
+from umekomi_server.gateways.relay import Gateway
+from umekomi_server.processes.channel import Channel
 
 
-def run(link: Link) -> None:
-    asyncio.run(_serve(Relay(link)))
+def run(channel: Channel) -> None:
+    asyncio.run(_serve(Gateway(channel)))
 
 
-async def _serve(relay: Relay) -> None:
-    settings = relay.settings
-    (port,) = relay.earlier_ports or [settings.http_port]
+async def _serve(gateway: Gateway) -> None:
+    settings = gateway.settings
+    (port,) = gateway.earlier_ports or [settings.http_port]
     config = uvicorn.Config(
-        Guard(application(relay), settings, relay.bearer_key),
+        AccessMiddleware(application(gateway), settings, gateway.bearer_key),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         lifespan="off",
@@ -46,6 +46,6 @@ async def _serve(relay: Relay) -> None:
         raise SetupError(f"can't listen on {settings.host}:{port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets that it made
     server = uvicorn.Server(config)
-    relay.on_stop(lambda: setattr(server, "should_exit", True))
-    relay.link.say_ready({"ports": [listener.getsockname()[1]]})
+    gateway.on_stop(lambda: setattr(server, "should_exit", True))
+    gateway.channel.say_ready({"ports": [listener.getsockname()[1]]})
     await server.serve([listener])

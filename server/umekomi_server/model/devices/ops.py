@@ -29,7 +29,7 @@ class Ops:
     precision, kernels = "float32", "torch"
     stream = torch.float32  # the type of what passes between layers
     lookup = torch.float32  # the type of the embedding table
-    lanes = 1  # Its attention needs windows sorted by length.
+    shards = 1  # Its attention needs windows sorted by length.
     bears_capture = False  # in a CUDA graph, which needs shapes that depend on the token count alone
     side_by_side: Callable[..., Iterable[Any]] = map
 

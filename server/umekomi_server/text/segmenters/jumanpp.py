@@ -56,7 +56,7 @@ class Jumanpp:
         done = failures = 0
         while done < len(lines):
             waiting = lines[done:]
-            sent = [jumanpp_format.disarmed(line) for _, line in waiting]
+            sent = [jumanpp_format.escaped(line) for _, line in waiting]
             with contextlib.suppress(OutOfStepError):
                 for (index, line), as_sent, answer in zip(waiting, sent, self._exchange(sent)):
                     results[index] += read(answer, as_sent, line)

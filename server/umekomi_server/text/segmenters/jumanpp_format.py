@@ -45,7 +45,7 @@ def safe_lines(text: str) -> list[str]:
     return lines
 
 
-def disarmed(line: str) -> str:
+def escaped(line: str) -> str:
     return _RISKY.sub(_swapped, line)
 
 

@@ -29,9 +29,9 @@ class OneDnnOps(Ops):
         self._dtype, self.precision = dtype, str(dtype).removeprefix("torch.")
         self.lookup = torch.float32 if dtype == torch.float32 else torch.float16
         threads = torch.get_num_threads()
-        self.lanes = next(count for count in (4, 3, 2, 1) if threads % count == 0)
-        if self.lanes > 1:
-            self.side_by_side = _lane_threads(self.lanes, threads).map
+        self.shards = next(count for count in (4, 3, 2, 1) if threads % count == 0)
+        if self.shards > 1:
+            self.side_by_side = _shard_threads(self.shards, threads).map
 
     def rows_for(self, tokens: int) -> int:
         step = next((step for most, step in _STEPS if tokens <= most), 128)
@@ -66,16 +66,16 @@ class OneDnnOps(Ops):
 
 
 @functools.cache
-def _lane_threads(lanes: int, threads: int) -> ThreadPoolExecutor:
+def _shard_threads(shards: int, threads: int) -> ThreadPoolExecutor:
     """Cores that each take a part of a batch through all layers beat cores that meet after every operation."""
-    everyone = threading.Barrier(lanes)
+    everyone = threading.Barrier(shards)
 
     def take_share(_: int) -> None:
         torch.get_num_threads()  # A thread's first use of torch sets its count, so that must come before ours.
-        torch.set_num_threads(threads // lanes)
+        torch.set_num_threads(threads // shards)
         everyone.wait()
 
-    pool = ThreadPoolExecutor(lanes, "umekomi-lane")
-    list(pool.map(take_share, range(lanes)))
+    pool = ThreadPoolExecutor(shards, "umekomi-lane")
+    list(pool.map(take_share, range(shards)))
     torch.set_num_threads(threads)  # which is also the count for any later thread
     return pool

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from umekomi_server.model.architectures import Architecture
-from umekomi_server.model.batch import Batch, Inputs, pad
+from umekomi_server.model.batch import Inputs, PackedBatch, pad
 from umekomi_server.model.devices.ops import Ops
 from umekomi_server.model.encoder import PackedEncoder
 
@@ -34,7 +34,7 @@ class GraphedEncoder(PackedEncoder):
             self._graphs = {size: self._capture(size, pool) for size in reversed(self._sizes)}
         torch.cuda.synchronize(self.device)
 
-    def _layers(self, batch: Batch, wanted: set[int]) -> dict[int, Tensor]:
+    def _layers(self, batch: PackedBatch, wanted: set[int]) -> dict[int, Tensor]:
         count = len(batch.tokens)
         if count > self._sizes[-1]:
             return super()._layers(batch, wanted)
