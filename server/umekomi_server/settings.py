@@ -11,6 +11,7 @@ from typing import Any
 
 from umekomi_shared.addresses import DEFAULT_PORT, Address, is_loopback
 from umekomi_shared.errors import SetupError
+from umekomi_shared.option_flags import flag_of
 
 DEFAULT_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SEGMENTERS = ("jumanpp", "mecab-juman", "mecab-ipadic", "mecab-unidic", "none")
@@ -106,7 +107,3 @@ class TrainingSettings(_Checked):
     )
     validation_share: float = _setting(0.1, "of each class, without --validation", type=float, least=0.001, most=0.9)
     seed: int = _setting(0, "for the split, the order and the new weights", type=int, least=0, most=2**32 - 1)
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -17,7 +17,6 @@ import numpy as np
 from tqdm import tqdm
 
 from umekomi import BertClient, InputError, UmekomiError, methods
-from umekomi.cli.option_flags import given_options
 from umekomi.files.inputs import InputFile
 from umekomi.files.layout import Layout
 from umekomi.files.partial import check_writable, writing
@@ -25,6 +24,7 @@ from umekomi.files.rows import Row
 from umekomi.files.snapshot import Snapshot
 from umekomi.files.tables import Column, Table, text_column
 from umekomi.files.writers import Columns, JsonLines, format_of
+from umekomi_shared.option_flags import given_options
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from umekomi import BertClient, UmekomiError
 from umekomi.cli import jobs, status
-from umekomi.cli.option_flags import add_option_flags, with_number_lists_last
 from umekomi.files.layout import Layout
-from umekomi_shared.options import OPTIONS_OF
+from umekomi_shared.option_flags import add_option_flags, given_options, with_number_lists_last
+from umekomi_shared.options import options_of
 
 _FILE_COMMANDS = {
     "encode": "a vector for each text of a file",
@@ -21,6 +21,7 @@ _FILE_COMMANDS = {
     "tokenize": "the words, morphemes and tokens of each text",
     "classify": "the label and the scores of each text",
 }
+_SIMILARITY_OPTIONS = set(options_of("encode")) - {"normalize", "dtype"}
 
 
 def main() -> None:
@@ -63,14 +64,13 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--id-column", help="a column to copy to the output")
         own.add_argument("--no-progress", action="store_true", help="show no progress bar")
         Layout.add_flags(own)
-        add_option_flags(own, OPTIONS_OF.get(name) or set(OPTIONS_OF["encode"]) - {"normalize", "dtype"})
+        add_option_flags(own, _SIMILARITY_OPTIONS if name == "similarity" else options_of(name))
         own.set_defaults(run=jobs.run)
 
     own = command("neighbors", "the nearest words, or an analogy, from a server of word vectors")
     own.add_argument("positive", nargs="+", metavar="WORD")
     own.add_argument("--negative", nargs="+", default=[], metavar="WORD", help="words to subtract")
-    own.add_argument("--top", type=int, default=10, help="how many words")
-    own.add_argument("--measure", choices=("cosine", "3cosmul"), default="cosine")
+    add_option_flags(own, ("top", "measure"))
     own.set_defaults(run=_neighbors)
 
     own = command("status", "workers, queues, throughput, latency and the bottleneck")
@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _neighbors(client: BertClient, arguments: argparse.Namespace) -> None:
-    found = client.neighbors(arguments.positive, arguments.negative, arguments.top, measure=arguments.measure)
+    found = client.neighbors(arguments.positive, arguments.negative, **given_options(arguments))
     for word, score in found:
         print(f"{score:.4f}\t{word}")
 

@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from umekomi.cli.option_flags import add_option_flags, given_options, with_number_lists_last
 from umekomi.files.layout import Layout
 from umekomi_server.cli.settings_flags import add_flags, given_settings
 from umekomi_server.processes.child import start_logging
@@ -21,7 +20,8 @@ from umekomi_server.serving.front import Front
 from umekomi_server.settings import ModelSettings, Settings, TrainingSettings
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import SetupError, UmekomiError
-from umekomi_shared.options import OPTIONS_OF
+from umekomi_shared.option_flags import add_option_flags, given_options, with_number_lists_last
+from umekomi_shared.options import options_of
 
 _MODEL_FLAGS = ("model", "revision", "segmenter", "jumanpp", "device", "precision", "max_seq_len")
 
@@ -79,7 +79,7 @@ def _add_corpus(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizers", type=int, help="actors; sized by the cluster's cores by default")
     add_flags(parser, ModelSettings, only=_MODEL_FLAGS)
     Layout.add_flags(parser)
-    add_option_flags(parser, OPTIONS_OF["encode"])
+    add_option_flags(parser, options_of("encode"))
     parser.set_defaults(run=_corpus)
 
 

@@ -10,8 +10,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from umekomi_server.settings import Settings, TrainingSettings, flag_of
+from umekomi_server.settings import Settings, TrainingSettings
 from umekomi_shared.errors import SetupError
+from umekomi_shared.option_flags import flag_of
 
 _YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _PREFIX = "UMEKOMI_"

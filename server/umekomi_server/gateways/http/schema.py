@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from umekomi_shared.options import OPTIONS_OF, OVERFLOWS, STRATEGIES
+from umekomi_shared.options import OPTIONS, Option, options_of
 
 Schema = dict[str, Any]
 
@@ -15,6 +15,11 @@ def _of(kind: str, description: str, **more: Any) -> Schema:
 
 def _one_or_many(item: Schema, description: str) -> Schema:
     return {"description": description, "anyOf": [item, {"type": "array", "items": item}]}
+
+
+def _option_schema(option: Option) -> Schema:
+    default = {} if option.default is None else {"default": option.default}
+    return option.type.schema() | default | {"description": option.help[0].upper() + option.help[1:]}
 
 
 _STRING = {"type": "string"}
@@ -30,37 +35,23 @@ _FIELDS = {
     "query": _of("string", "What the texts are ranked against"),
     "positive": _one_or_many(_STRING, "Words to be near"),
     "negative": _one_or_many(_STRING, "Words to be far from"),
-    "top": _of("integer", "How many words", default=10),
-    "measure": _of("string", "How nearness is measured", enum=["cosine", "3cosmul"]),
-    "pooling_layer": _one_or_many(
-        {"type": "integer"}, "0 is the first layer and -1 the last. Several are concatenated"
-    ),
-    "pooling_strategy": _of("string", "How a text's tokens become one vector", enum=list(STRATEGIES)),
-    "layer_weights": _of("array", "Sum the layers with these weights", items={"type": "number"}),
-    "special_tokens": _of("boolean", "Whether [CLS] and [SEP] are pooled", default=True),
-    "normalize": _of("boolean", "Scale each vector to length 1"),
-    "dimensions": _of("integer", "Keep this many leading dimensions", minimum=1),
-    "dtype": _of("string", "The type of the numbers", enum=["float32", "float16"]),
-    "overflow": _of("string", "What is done with a text over the model's length", enum=list(OVERFLOWS)),
-    "prompt": _of("string", "Put before each text"),
-    "prompt_name": _of("string", "One of the model's own prompts"),
-    "is_tokenized": _of("boolean", "Each text is a list of words", default=False),
+    **{name: _option_schema(option) for name, option in OPTIONS.items()},
     "encoding_format": _of("string", "base64 is each vector's little-endian bytes", enum=["float", "base64"]),
     "model": _of("string", "Any name: the server has one model"),
     "user": _of("string", "Gives callers at one address a share each"),
     "id": {"description": "Returned as it is"},
 }
-_VECTORS = (*OPTIONS_OF["encode"], "encoding_format")
+_VECTORS = (*options_of("encode"), "encoding_format")
 # What each route requires, and what else it takes.
 _BODIES = {
     "embeddings": (["input"], ("model", *(name for name in _VECTORS if name not in ("normalize", "dtype")))),
     "bert_serving_encode": (["texts"], ("id", "is_tokenized")),
     "encode": (["texts"], _VECTORS),
-    "encode_words": (["texts"], (*OPTIONS_OF["encode_words"], "encoding_format")),
-    "tokenize": (["texts"], OPTIONS_OF["tokenize"]),
-    "similarity": (["texts"], ("others", *OPTIONS_OF["encode"])),
-    "classify": (["texts"], OPTIONS_OF["classify"]),
-    "rerank": (["query", "texts"], OPTIONS_OF["rerank"]),
+    "encode_words": (["texts"], (*options_of("encode_words"), "encoding_format")),
+    "tokenize": (["texts"], options_of("tokenize")),
+    "similarity": (["texts"], ("others", *options_of("encode"))),
+    "classify": (["texts"], options_of("classify")),
+    "rerank": (["query", "texts"], options_of("rerank")),
     "neighbors": (["positive"], ("negative", "top", "measure")),
 }
 _ERRORS = {
