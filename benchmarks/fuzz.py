@@ -45,7 +45,7 @@ def main(name, *flags):
     import atheris
 
     with atheris.instrument_imports(include=["umekomi_shared", "umekomi_server", "pyknp"]):
-        from umekomi_server.outputs.plan import planner
+        from umekomi_server.outputs import planner
         from umekomi_server.processes.tokenizer_worker import read_texts
         from umekomi_server.spec.model_spec import ModelSpec
         from umekomi_server.text.segmenters import jumanpp_format
@@ -61,7 +61,7 @@ def main(name, *flags):
         try:
             request = messages.read_request(data)
             is_tokenized = plan_of(request.options).options.is_tokenized
-            if isinstance(found := read_texts(request.body, request.rows), list):
+            if isinstance(found := read_texts(request.body, request.text_count), list):
                 texts.check_lengths(texts.checked(found, is_tokenized), 100)
         except errors.UmekomiError as error:
             msgpack.packb(error.pack())

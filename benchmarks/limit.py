@@ -11,9 +11,9 @@ def product(shape, precision):
     """A product with weights of that shape, and an input for it."""
     weight, bias = torch.randn(shape) / 30, torch.zeros(shape[0])
     if precision == "int8":
-        from umekomi_server.model.devices.cpu.int8 import byte_product
+        from umekomi_server.model.devices.cpu.int8 import int8_matmul
 
-        return byte_product((1000 * weight).to(torch.int8), bias + 1), torch.randint(256, (1024, shape[1])).byte()
+        return int8_matmul((1000 * weight).to(torch.int8), bias + 1), torch.randint(256, (1024, shape[1])).byte()
     dtype = getattr(torch, precision)
     if gpu():
         return torch.nn.Linear(*shape[::-1], device="cuda", dtype=dtype), torch.randn(16_384, shape[1]).to(

@@ -8,24 +8,20 @@ import transformers
 
 from benchmarks import workloads
 from benchmarks.measuring import compare, rate, seconds
-from umekomi_server.outputs.plan import planner
+from umekomi_server.pipeline import Pipeline
 from umekomi_server.settings import ModelSettings
-from umekomi_server.spec.files import ModelFiles
-from umekomi_server.spec.model_spec import read_spec
 from umekomi_server.text.normalize import widen
-from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared.options import Options
 
 
 @contextlib.contextmanager
 def ours(name):
     """As a tokenizer process works: a chunk at a time."""
-    files, settings = ModelFiles.find(workloads.model(name)), ModelSettings()
-    spec = read_spec(files, settings)
-    plan = planner(spec)(Options().packed)
-    with contextlib.closing(Tokenizer(files, spec, settings)) as tokenizer:
+    pipeline = Pipeline(ModelSettings(workloads.model(name)))
+    plan = pipeline.plan_of(Options().packed)
+    with contextlib.closing(pipeline.load_tokenizer()[0]) as tokenizer:
         yield rate(
-            lambda texts: [tokenizer.tokenize([texts[at : at + 128]], plan, 1024) for at in range(0, len(texts), 128)]
+            lambda texts: [plan.tokenize(tokenizer, [texts[at : at + 128]], 1024) for at in range(0, len(texts), 128)]
         )
 
 

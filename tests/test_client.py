@@ -206,7 +206,7 @@ def test_a_bad_address_is_refused_without_showing_its_key(address):
     [
         ("umekomi", "torch transformers tqdm chardet umekomi_server"),
         ("umekomi_server.serving.front", "torch transformers tokenizers"),
-        ("umekomi_server.processes.tokenizer_worker", "torch transformers umekomi_server.model"),
+        ("umekomi_server.processes.tokenizer_worker", "torch transformers umekomi_server.model.engine"),
         ("umekomi_server.model.engine", "transformers zmq umekomi_server.text"),
         ("umekomi_shared.messages", "umekomi umekomi_server"),
     ],

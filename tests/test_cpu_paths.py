@@ -1,4 +1,4 @@
-"""The fast paths on a CPU: lanes, the Numba kernels, and int8."""
+"""The fast paths on a CPU: shards, the Numba kernels, and int8."""
 
 import multiprocessing
 import os
@@ -18,14 +18,16 @@ from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES, distinct
 from umekomi import ServerError, SetupError
 from umekomi_server import Embedder, Server
-from umekomi_server.model import loading
 from umekomi_server.model.batch import Inputs, PackedBatch
+from umekomi_server.model.devices.cpu import device as cpu
 from umekomi_server.model.devices.cpu.onednn import OneDnnOps
-from umekomi_server.spec.tokens import WINDOW, as_array
+from umekomi_server.model.devices.ops import AttentionSpec
+from umekomi_server.spec.tokens import WINDOW_START, as_array
+from umekomi_shared.options import Options
 
 TYPES = st.sampled_from([torch.float32, torch.bfloat16])
-has_vnni = pytest.mark.skipif(not loading.has_vnni(), reason="needs a CPU with int8 products")
-has_bfloat16 = pytest.mark.skipif(not loading.has_bfloat16(), reason="needs a CPU with bfloat16 products")
+has_vnni = pytest.mark.skipif(not cpu.has_vnni(), reason="needs a CPU with int8 products")
+has_bfloat16 = pytest.mark.skipif(not cpu.has_bfloat16(), reason="needs a CPU with bfloat16 products")
 PRECISIONS = ["auto", pytest.param("bfloat16", marks=has_bfloat16)]
 
 
@@ -33,18 +35,22 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def assert_attention_is_softmax(lengths, heads, head, dtype, scale=1, reach=None):
-    tokens = np.concatenate([[WINDOW, *[0] * (length - 1)] for length in lengths]).astype(np.int32)
+def assert_attention_is_softmax(lengths, heads, head, dtype, scale=1, sliding_window=None):
+    tokens = np.concatenate([[WINDOW_START, *[0] * (length - 1)] for length in lengths]).astype(np.int32)
     batch, ops = PackedBatch(tokens, 1), OneDnnOps(dtype)
     qkv = randn(len(tokens) + 3, 3, heads, head)
     qkv[:, :2] *= scale
     qkv[len(tokens) :] = float("nan")  # Padding may hold anything.
     qkv, table = qkv.to(dtype), F.pad(torch.from_numpy(batch.table), (0, 3))
-    got = ops.attention(qkv.flatten(1), Inputs.of(table, batch.shards[0].runs), heads, reach)
+    got = ops.attention(AttentionSpec(heads, sliding_window))(
+        qkv.flatten(1), Inputs.of(table, batch.shards[0].length_groups)
+    )
     assert not got[len(tokens) :].any()
-    for start, length in zip(batch.starts, lengths):
+    for start, length in zip(batch.window_rows, lengths):
         query, key, value = qkv[start : start + length].double().permute(1, 2, 0, 3)
-        is_far = (torch.arange(length)[:, None] - torch.arange(length)).abs() > (length if reach is None else reach)
+        is_far = (torch.arange(length)[:, None] - torch.arange(length)).abs() > (
+            length if sliding_window is None else sliding_window
+        )
         weights = (query @ key.mT / head**0.5).masked_fill(is_far, -torch.inf).softmax(2)
         tolerance = 0.03 if dtype == torch.bfloat16 else 3e-6 * scale**2
         expected = (weights @ value).transpose(0, 1).flatten(1)
@@ -52,13 +58,15 @@ def assert_attention_is_softmax(lengths, heads, head, dtype, scale=1, reach=None
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_batch_in_lanes_gives_each_text_its_own_vectors(tiny, precision):
+def test_a_batch_in_shards_gives_each_text_its_own_vectors(tiny, precision):
     texts = [*distinct(120), LONG[:50], LONG[:65]]
     torch.set_num_threads(2)
     try:
         with Embedder(tiny.folder, precision=precision, device="cpu") as embedder:
-            tokens = as_array(b"".join(embedder.tokenizer.frame(texts, embedder.plan(b"\x92\xa6encode\x80"))))
-            assert len(PackedBatch(tokens, embedder.engine.model.encoder.shards).shards) == 2
+            tokens = as_array(
+                b"".join(embedder.tokenizer.encode(texts, embedder.pipeline.plan_of(Options().packed).text_options))
+            )
+            assert len(PackedBatch(tokens, embedder.engine.model.encoder.max_shards).shards) == 2
             for strategy in ("REDUCE_MEAN_MAX", "CLS_POOLED", "SEP_TOKEN"):
                 got = embedder.encode(texts, pooling_strategy=strategy)
                 reference.assert_accurate(got, tiny.expected(texts, strategy=strategy), embedder.status()["precision"])
@@ -73,8 +81,8 @@ def test_a_batch_in_lanes_gives_each_text_its_own_vectors(tiny, precision):
     st.sampled_from([1, 40]),
     st.none() | st.integers(0, 70),
 )
-def test_attention_matches_softmax_even_where_scores_are_huge(lengths, head, dtype, scale, reach):
-    assert_attention_is_softmax(lengths, 2, head, dtype, scale, reach)
+def test_attention_matches_softmax_even_where_scores_are_huge(lengths, head, dtype, scale, sliding_window):
+    assert_attention_is_softmax(lengths, 2, head, dtype, scale, sliding_window)
 
 
 @given(st.integers(1, 9), st.sampled_from([32, 312, 768]), TYPES, st.sampled_from([0, 1000]))
@@ -124,7 +132,7 @@ def test_no_precision_hides_a_value_that_is_not_finite(tmp_path, precision, stra
     safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
     with Embedder(tmp_path, precision=precision, device="cpu", pooling_strategy=strategy) as embedder:
         expected = reference.pooled(reference.outputs(model, embedder.tokenize("毒").ids), strategy=strategy)
-        if precision == "int8" and not loading.has_bfloat16():  # Its table is float32, which holds the value.
+        if precision == "int8" and not cpu.has_bfloat16():  # Its table is float32, which holds the value.
             assert reference.cosines([embedder.encode("毒")], [expected]) > 0.995
         else:
             reference.assert_same([embedder.encode("毒")], [expected])
@@ -162,13 +170,13 @@ def test_int8_is_refused_for_a_model_that_it_was_not_made_for(tmp_path):
 
 @pytest.mark.parametrize("kind", ["Bert", "XLMRoberta", "ModernBert", "DebertaV2"])
 def test_auto_is_float32_even_on_a_cpu_with_bfloat16(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(loading, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: True)
     checkpoints.bert_folder(tmp_path, model_class=getattr(transformers, f"{kind}Model"), pad_token_id=0)
     with Embedder(tmp_path, device="cpu") as embedder:
         assert embedder.status()["precision"].startswith("float32")
 
 
 def test_bfloat16_is_refused_where_it_would_be_emulated(tiny, monkeypatch):
-    monkeypatch.setattr(loading, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: False)
     with pytest.raises(SetupError, match="bfloat16 is for a CPU with"):
         Embedder(tiny.folder, precision="bfloat16", device="cpu")

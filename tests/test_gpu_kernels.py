@@ -14,9 +14,11 @@ from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES
 from umekomi import ServerError
 from umekomi_server import Embedder
-from umekomi_server.model import loading
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.devices.ops import Ops
+from umekomi_server.model.devices import DEVICES
+from umekomi_server.model.devices.base import Device
+from umekomi_server.model.devices.ops import AttentionSpec, Ops
+from umekomi_server.model.precision import Precision
 
 kernels = pytest.importorskip("umekomi_server.model.devices.cuda.kernels")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, on infinities.
@@ -24,12 +26,26 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 SHALLOW = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3}
 
 
+class InterpretedTriton(Device):
+    """Runs the GPU's operations on the CPU."""
+
+    def __init__(self, name):
+        super().__init__("cpu")
+
+    @classmethod
+    def available(cls):
+        return ["cpu"]
+
+    def fast_precisions(self, asked, architecture):
+        return [Precision.FLOAT16]
+
+    def ops(self, precision):
+        return kernels.TritonOps(self.torch_device)
+
+
 @pytest.fixture(autouse=True)
 def triton_is_the_fast_path(monkeypatch):
-    def fast_encoders(files, spec, weights, device, precision):
-        return [lambda: loading._encoder(files, spec, weights, kernels.TritonOps(device), torch.float16)]
-
-    monkeypatch.setattr(loading, "fast_encoders", fast_encoders)
+    monkeypatch.setitem(DEVICES, "cpu", f"{__name__}:InterpretedTriton")
 
 
 @pytest.mark.parametrize(
@@ -60,9 +76,10 @@ def test_padding_stays_finite_and_cannot_reach_a_text():
     qkv = torch.randn(40, 3 * 32, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
     table = torch.zeros(5, 40, dtype=torch.int32, device=DEVICE)
     table[4, :10] = 10
-    assert kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1).isfinite().all()
+    attention = kernels.TritonOps(DEVICE).attention(AttentionSpec(num_heads=1))
+    assert attention(qkv, Inputs.of(table, [])).isfinite().all()
     qkv[10:] = float("inf")
-    got = kernels.TritonOps(DEVICE).attention(qkv, Inputs.of(table, []), heads=1)[:10]
+    got = attention(qkv, Inputs.of(table, []))[:10]
     query, key, value = qkv[:10].double().split(32, 1)
     torch.testing.assert_close(got.double(), (query @ key.T / 32**0.5).softmax(1) @ value, atol=5e-3, rtol=0)
 
@@ -82,16 +99,22 @@ def test_a_poisoned_text_is_computed_in_float32_or_fails_alone_and_spoils_no_nei
             embedder.encode(["猫", "犬", "死", "猫"])
 
 
+class WithoutActivations(Ops):
+    def linear(self, weight, bias, activation=None):
+        return super().linear(weight, bias)
+
+
+class Faulty(InterpretedTriton):
+    def fast_precisions(self, asked, architecture):
+        return [Precision.FLOAT16, Precision.FLOAT32]
+
+    def ops(self, precision):
+        return {Precision.FLOAT32: WithoutActivations(self.torch_device)}[precision]
+
+
 def test_a_fast_path_that_is_off_or_cannot_run_gives_way_to_float32(tiny, monkeypatch):
-    class Wrong(Ops):
-        def linear(self, weight, bias, gelu=False):
-            return super().linear(weight, bias)
-
-    def fast_encoders(files, spec, weights, device, precision):
-        return [lambda: 1 / 0, lambda: loading._encoder(files, spec, weights, Wrong(device), torch.float32)]
-
-    monkeypatch.setattr(loading, "fast_encoders", fast_encoders)
-    with Embedder(tiny.folder) as embedder:
+    monkeypatch.setitem(DEVICES, "cpu", f"{__name__}:Faulty")
+    with Embedder(tiny.folder, device="cpu") as embedder:
         assert embedder.status()["precision"] == "float32 (torch)"
         reference.assert_same(embedder.encode(SENTENCES), tiny.expected(SENTENCES))
 

@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from support import corpus, reference
 from support.corpus import LONG, SENTENCES
 from umekomi_server import Embedder, Server
-from umekomi_server.model.loading import has_bfloat16
+from umekomi_server.model.devices.cpu.device import has_bfloat16
 from umekomi_server.settings import DEFAULT_MODEL
 
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"

@@ -22,7 +22,8 @@ from support.corpus import SENTENCES
 from umekomi import SetupError
 from umekomi_server import Embedder, Server
 from umekomi_server.settings import DEFAULT_MODEL
-from umekomi_server.spec.tokens import ID, as_array
+from umekomi_server.spec.tokens import ID_MASK, as_array
+from umekomi_shared.options import Options
 
 LINES = [*SENTENCES, "バスでデパートへ行く", "New York 1.5 ガイドブック", "株式 会社 [ CLS ] < s >"]
 PARTS = [
@@ -125,8 +126,8 @@ def test_the_ids_are_sentencepieces_own(family, texts):
     expected = [family.ids_of(text.strip()) for text in texts]
     assert [result.ids for result in embedder.tokenize(texts)] == expected
     # `encode` reads no spans, by another way.
-    framed = embedder.tokenizer.frame(texts, embedder.plan(b"\x92\xa6encode\x80"))
-    assert [(as_array(tokens) & ID).tolist() for tokens in framed] == expected
+    framed = embedder.tokenizer.encode(texts, embedder.pipeline.plan_of(Options().packed).text_options)
+    assert [(as_array(tokens) & ID_MASK).tolist() for tokens in framed] == expected
 
 
 @given(mixed_texts)

@@ -72,7 +72,7 @@ def test_what_is_served_is_what_was_validated_and_what_transformers_loads(train,
     base, flags = tmp_path / "base", []
     if kind == "Kyoto":
         before, flags = checkpoints.kyoto_folder(base), ["--segmenter", "mecab-juman", "--max-seq-len", "48"]
-        monkeypatch.setattr(features, "MOST_BYTES_IN_MEMORY", 0)
+        monkeypatch.setattr(features, "MAX_BYTES_IN_MEMORY", 0)
     else:
         changes = {"conv_kernel_size": 3, "pooler_hidden_size": 64} if kind == "DebertaV2" else {"pad_token_id": 0}
         before = checkpoints.bert_folder(base, model_class=getattr(transformers, f"{kind}Model"), **changes)

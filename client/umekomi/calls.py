@@ -12,7 +12,7 @@ import msgpack
 import numpy as np
 
 from umekomi_shared.errors import InputError, UmekomiError
-from umekomi_shared.messages import Reply, ServerConfig
+from umekomi_shared.messages import Reply, RequestKind, ServerConfig
 from umekomi_shared.options import Options
 from umekomi_shared.texts import Text, characters, check_lengths, checked, runs
 
@@ -57,15 +57,19 @@ class Call(Generic[T]):
     timeout: float | None = None
     lazy: bool = False  # the texts are checked as they are read, not beforehand
     caller: str | None = None  # set by a gateway, so that each of its users gets a share
-    others_from: int | None = None
-    tokens: int = 0
+    kind: RequestKind = RequestKind.WORK
+    has_row_per_token: bool = False  # or per word. Its replies are large, so its chunks are made smaller.
+    is_one_query: bool = False  # The texts have one answer between them, so they must be in one chunk.
+    others_start: int | None = None  # where the texts of `similarity`'s second argument begin
+    tokens: int = 0  # how many the server has read for this call so far
 
     @staticmethod
-    def over(method: str, texts: Any, read: Callable[[Answer], Any], given: dict[str, Any]) -> Call[Any]:
+    def over(method: str, texts: Any, read: Callable[[Answer], Any], given: dict[str, Any], **fields: Any) -> Call[Any]:
+        """A call of a method over some texts. `given` holds the user's keywords."""
         progress, timeout = given.pop("progress", False), given.pop("timeout", None)
         options = Options.checked(method, given) if given else _default_options(method)
         finish = _first if isinstance(texts, str) else _all
-        return Call(options, checked_list(texts, options.is_tokenized), read, finish, progress, timeout)
+        return Call(options, checked_list(texts, options.is_tokenized), read, finish, progress, timeout, **fields)
 
     def streamed(self, texts: Any) -> Call[T]:
         """The same call over any iterable, which is read only as the answers come."""
@@ -73,16 +77,15 @@ class Call(Generic[T]):
 
     def chunks(self, config: ServerConfig) -> Iterator[Chunk]:
         """An empty call has one empty chunk, so that its options are checked and its width is known."""
-        options = self.options
-        by_token = options.method == "encode_words" or (options.pooling_strategy or config.default_strategy) == "NONE"
-        most_chars = min(CHUNK_CHARS // 4 if by_token else CHUNK_CHARS, config.max_text_chars)
+        by_token = self.has_row_per_token or (self.options.pooling_strategy or config.default_strategy) == "NONE"
+        max_chars = min(CHUNK_CHARS // 4 if by_token else CHUNK_CHARS, config.max_text_chars)
         offset = 0
         for block in self._blocks():
             lengths = list(map(characters, block))
-            if sum(lengths) <= most_chars or options.method == "neighbors":
+            if sum(lengths) <= max_chars or self.is_one_query:
                 yield Chunk(offset, block)
             else:
-                for start, end in runs(lengths, most_chars):
+                for start, end in runs(lengths, max_chars):
                     check_lengths(block[start : start + 1], config.max_text_chars, offset + start)
                     yield Chunk(offset + start, block[start:end])
             offset += len(block)
@@ -91,9 +94,9 @@ class Call(Generic[T]):
 
     def with_argument(self, error: UmekomiError) -> UmekomiError:
         """The error, with its index counted in the argument that held the text."""
-        if self.others_from is None or error.index is None or error.index < self.others_from:
+        if self.others_start is None or error.index is None or error.index < self.others_start:
             return error
-        return type(error)(error.reason, error.index - self.others_from, "others")
+        return type(error)(error.reason, error.index - self.others_start, "others")
 
     def _blocks(self) -> Iterator[list[Text]]:
         source = iter(self.texts)

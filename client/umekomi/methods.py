@@ -12,6 +12,7 @@ import numpy as np
 
 from umekomi.calls import Answer, Call, as_list, checked_list
 from umekomi_shared.errors import InputError
+from umekomi_shared.messages import RequestKind
 from umekomi_shared.options import Options
 from umekomi_shared.results import Classification, Morpheme, Neighbor, Ranked, Tokenization, WordVectors
 
@@ -38,7 +39,7 @@ def encode_with_tokens(texts: Texts, **options: Any) -> Call[list[tuple[np.ndarr
 
 def encode_words(texts: Texts, **options: Any) -> Call[Any]:
     """For each text its words, their spans in it, and a vector for each word in its context."""
-    return Call.over("encode_words", texts, _read_words, options)
+    return Call.over("encode_words", texts, _read_words, options, has_row_per_token=True)
 
 
 def tokenize(texts: Texts, **options: Any) -> Call[Any]:
@@ -69,7 +70,7 @@ def similarity(texts: Texts, others: Texts | None = None, **options: Any) -> Cal
             return rows @ rows.T
         return rows @ (vectors[-1] if isinstance(others, str) else vectors[len(left) :].T)
 
-    call.finish, call.others_from = cosines, len(left)
+    call.finish, call.others_start = cosines, len(left)
     return call
 
 
@@ -89,12 +90,13 @@ def rerank(query: str, texts: Texts, **options: Any) -> Call[list[Ranked]]:
 def neighbors(positive: Texts, negative: Texts = (), top: int = 10, **options: Any) -> Call[list[Neighbor]]:
     """The words nearest to the positive words less the negative ones. `measure` is "cosine" or "3cosmul"."""
     plus, minus = checked_list(positive, False, "positive"), checked_list(negative, False, "negative")
-    return Call.over("neighbors", plus + minus, _read_neighbors, options | {"negatives": len(minus), "top": top})
+    options |= {"negatives": len(minus), "top": top}
+    return Call.over("neighbors", plus + minus, _read_neighbors, options, is_one_query=True)
 
 
 def status(timeout: float | None = None) -> Call[dict[str, Any]]:
     """The server's model, workers, queues, throughput and latency."""
-    return Call(Options("status"), [], lambda answer: [answer.details], lambda found: found[0], timeout=timeout)
+    return Call(Options(), [], _read_status, lambda found: found[0], timeout=timeout, kind=RequestKind.STATUS)
 
 
 def documented_as(describe: Callable[..., Any], method: Any) -> Any:
@@ -146,6 +148,10 @@ def _read_classifications(answer: Answer) -> list[Classification]:
 
 def _read_neighbors(answer: Answer) -> list[Neighbor]:
     return [Neighbor(word, score) for word, score in msgpack.unpackb(answer.frames[0])]
+
+
+def _read_status(answer: Answer) -> list[dict[str, Any]]:
+    return [answer.details]
 
 
 def _split(array: np.ndarray, counts: Iterable[int]) -> list[np.ndarray]:

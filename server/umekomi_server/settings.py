@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from umekomi_server.model.devices import DEVICES
 from umekomi_shared.addresses import DEFAULT_PORT, Address, is_loopback
 from umekomi_shared.errors import SetupError
 from umekomi_shared.option_flags import flag_of
@@ -58,7 +59,9 @@ class ModelSettings(_Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not re.fullmatch(r"auto|(cpu|cuda(:[0-9]+)?)(,(cpu|cuda(:[0-9]+)?))*", self.device):
+        accelerators = "|".join(kind for kind in DEVICES if kind != "cpu")
+        device = f"(cpu|({accelerators})(:[0-9]+)?)"
+        if not re.fullmatch(f"auto|{device}(,{device})*", self.device):
             raise SetupError(f"--device is {self.device!r}; it must be auto, cpu, or GPUs such as cuda:0,cuda:1")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any, NamedTuple
 
 import msgpack
@@ -10,21 +11,31 @@ from umekomi_shared.errors import ProtocolError
 
 VERSION = 1
 
-# Requests. PING and CANCEL carry a list of request ids.
-WORK, PING, CANCEL, STATUS = range(4)
-# Replies. BUSY means "not taken, send it again"; PROBE only tests that the client is still there.
-ANSWER, PONG, ERROR, BUSY, PROBE = range(5)
-
-LONGEST_CALLER = 200
+MAX_CALLER_LENGTH = 200
 HEADER_BYTES = 32 * 1024  # room for everything in a request but its texts
+
+
+class RequestKind(enum.IntEnum):
+    WORK = 0  # a chunk of texts
+    PING = 1  # Its body lists the ids of the requests that the client is waiting for.
+    CANCEL = 2  # Its body lists the ids to drop.
+    STATUS = 3
+
+
+class ReplyKind(enum.IntEnum):
+    ANSWER = 0
+    PONG = 1  # Its body has the `ServerConfig`, and those of the ping's ids that the server doesn't hold.
+    ERROR = 2
+    BUSY = 3  # The chunk was not taken, and the client must send it again.
+    PROBE = 4  # It only tests that the client is still connected.
 
 
 class Request(NamedTuple):
     kind: int
     id: int
-    caller: str = ""
+    caller: str = ""  # The server is shared equally among callers.
     options: bytes = b""
-    rows: int = 0
+    text_count: int = 0
     body: bytes = b""
 
 
@@ -33,16 +44,16 @@ class Reply(NamedTuple):
     id: int
     fingerprint: str = ""  # empty while the server is starting
     body: bytes = b""
-    tokens: int = 0
-    width: int = 0
+    tokens: int = 0  # how many the model read
+    width: int = 0  # of the rows in the frames that follow
 
 
 class ServerConfig(NamedTuple):
-    """What a client must know to send work. It comes with every PONG."""
+    """What a client must know before it sends texts."""
 
     max_text_chars: int
     max_message_bytes: int
-    window: int  # the chunks that one call should keep in flight
+    chunks_in_flight: int  # how many unanswered chunks one call should have out
     default_strategy: str
 
 
@@ -51,13 +62,13 @@ _REPLY_TYPES = [int, int, str, bytes, int, int]
 
 
 def pack(message: Request | Reply) -> bytes:
-    # msgpack's default buffer is large enough to cost more than the packing.
+    # Allocating msgpack's default buffer would take longer than the packing.
     return msgpack.packb((VERSION, *message), buf_size=len(message.body) + 256)
 
 
 def read_request(frame: bytes) -> Request:
     request = Request._make(_fields(frame, _REQUEST_TYPES, "client", "server"))
-    if len(request.caller) > LONGEST_CALLER or len(request.options) > HEADER_BYTES or request.rows < 0:
+    if len(request.caller) > MAX_CALLER_LENGTH or len(request.options) > HEADER_BYTES or request.text_count < 0:
         raise ProtocolError("the client sent a malformed message")
     return request
 
@@ -88,8 +99,8 @@ def _fields(frame: bytes, types: list[type], sender: str, reader: str) -> list[A
     raise ProtocolError(f"the {sender} sent a malformed message")
 
 
-def _unpacked(data: bytes, most_items: int) -> Any:
+def _unpacked(data: bytes, max_items: int) -> Any:
     try:
-        return msgpack.unpackb(data, max_array_len=most_items, max_map_len=32)
+        return msgpack.unpackb(data, max_array_len=max_items, max_map_len=32)
     except (ValueError, TypeError):
         return None

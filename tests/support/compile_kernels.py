@@ -8,8 +8,8 @@ from umekomi_server.model.devices.cuda import kernels
 
 SIZES = {"WIDTH": 768, "LANES": 1024, "HEAD": 64, "QUERIES": 64, "KEYS": 32, "INNER": 3072, "TILE": 128, "STEP": 64}
 SIZES |= {"HEADS": 12, "GATED": True}
-TYPES = {"starts": "*i32", "ends": "*i32", "tokens": "i32", "reach": "i32", "eps": "fp32", "scale": "fp32"}
-TYPES |= {"positions": "*i32", "turns": "*fp32"}
+TYPES = {"starts": "*i32", "ends": "*i32", "tokens": "i32", "sliding_window": "i32", "eps": "fp32", "scale": "fp32"}
+TYPES |= {"positions": "*i32", "rotary": "*fp32"}
 
 for kernel in [found for found in vars(kernels).values() if isinstance(found, triton.JITFunction)]:
     signature = {name: "constexpr" if name.isupper() else TYPES.get(name, "*fp16") for name in kernel.arg_names}

@@ -31,7 +31,7 @@ from umekomi_shared.errors import (
     UnreachableError,
     unpack_error,
 )
-from umekomi_shared.messages import Reply, Request, ServerConfig
+from umekomi_shared.messages import Reply, ReplyKind, Request, RequestKind, ServerConfig
 
 TICK = 0.1  # `maintain` wants to be called this often while a call waits
 _PING_EVERY = 0.5
@@ -108,7 +108,7 @@ class Connection:
         ids = [pending.id for pending in requests if self._sent.pop(pending.id, None)]
         self._unsent = [pending for pending in self._unsent if pending not in requests]
         if ids:
-            self._send_ids(messages.CANCEL, ids)
+            self._send_ids(RequestKind.CANCEL, ids)
         if not (self._sent or self._unsent or self._monitor.closed):
             self._stop_monitor()
             self._renew_at = 0  # It never got through, so the next call begins afresh.
@@ -144,7 +144,7 @@ class Connection:
             self._renew()
         elif now - self._pinged_at > _PING_EVERY:
             self._pinged_at = now
-            self._send_ids(messages.PING, list(self._sent))
+            self._send_ids(RequestKind.PING, list(self._sent))
         if self._silence < 2 * _PING_EVERY:
             self._send_again(2)
 
@@ -242,17 +242,17 @@ class Connection:
                 f"the server at {server.address} now has fingerprint {reply.fingerprint}, not {server.fingerprint}, "
                 "so its vectors don't match the earlier ones; make a new client to use it"
             )
-        if reply.kind == messages.PONG:
+        if reply.kind == ReplyKind.PONG:
             config, lost = msgpack.unpackb(reply.body)
             server.config, self._renew_at = ServerConfig(*config), max(self._renew_at, _RENEW_AFTER)
             self._unsent += [self._sent.pop(id) for id in lost if id in self._sent]
         pending = self._sent.pop(reply.id, None)
         if pending is None:
             return
-        if reply.kind == messages.BUSY:
+        if reply.kind == ReplyKind.BUSY:
             self._unsent.append(pending)
             return
-        if reply.kind == messages.ERROR:
+        if reply.kind == ReplyKind.ERROR:
             pending.error = unpack_error(msgpack.unpackb(reply.body))
         else:
             pending.frames = frames

@@ -12,9 +12,8 @@ import msgpack
 
 from umekomi.calls import Answer, Call, Chunk
 from umekomi.transport.connection import Connection, PendingRequest
-from umekomi_shared import messages
 from umekomi_shared.errors import CallTimeoutError
-from umekomi_shared.messages import Request
+from umekomi_shared.messages import Request, RequestKind
 
 
 class RunningCall:
@@ -27,7 +26,7 @@ class RunningCall:
         self._all_sent = False
         self._input_failure: Exception | None = None
         if connection.server.config is None:
-            self._submit(Chunk(0, []), Request(messages.PING, 0, body=msgpack.packb([])))
+            self._submit(Chunk(0, []), Request(RequestKind.PING, 0, body=msgpack.packb([])))
 
     def __enter__(self) -> RunningCall:
         return self
@@ -55,7 +54,7 @@ class RunningCall:
             chunk, pending = self._in_flight.popleft()
             if pending.error:
                 raise self._call.with_argument(pending.error.shifted(chunk.offset))
-            if pending.request.kind == messages.PING:
+            if pending.request.kind == RequestKind.PING:
                 return self.step()
             assert pending.reply
             return Answer(pending.reply, pending.frames or (), self._call.options.dtype, len(chunk.texts))
@@ -73,12 +72,12 @@ class RunningCall:
         config, options = self._connection.server.config, self._call.options
         if config is None or self._all_sent:
             return
-        if options.method == "status":
+        if self._call.kind == RequestKind.STATUS:
             self._all_sent = True
-            self._submit(Chunk(0, []), Request(messages.STATUS, 0))
+            self._submit(Chunk(0, []), Request(RequestKind.STATUS, 0))
             return
         self._chunks = self._chunks or self._call.chunks(config)
-        while len(self._in_flight) < config.window:
+        while len(self._in_flight) < config.chunks_in_flight:
             try:
                 chunk = next(self._chunks)
             except Exception as stop:  # The texts before a bad one are still answered.
@@ -86,7 +85,7 @@ class RunningCall:
                 self._input_failure = None if isinstance(stop, StopIteration) else stop
                 return
             body = msgpack.packb(chunk.texts, buf_size=16384)
-            self._submit(chunk, Request(messages.WORK, 0, self._caller, options.packed, len(chunk.texts), body))
+            self._submit(chunk, Request(RequestKind.WORK, 0, self._caller, options.packed, len(chunk.texts), body))
             if self._call.lazy:
                 self._connection.receive()
                 if self._has_reply:

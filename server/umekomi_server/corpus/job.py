@@ -16,10 +16,9 @@ from umekomi_server.corpus import reading
 from umekomi_server.corpus.local import connected
 from umekomi_server.corpus.output import OutputFolder
 from umekomi_server.corpus.reading import TASK_CPUS
-from umekomi_server.corpus.stages import Embed, JobSetup, Tokenize
+from umekomi_server.corpus.stages import Embed, JobSetup, Loaded, Tokenize
 from umekomi_server.processes.machine import FOR_MODEL, FOR_OTHERS
 from umekomi_server.settings import DEFAULT_MODEL, ModelSettings
-from umekomi_server.spec import fingerprint as identity
 from umekomi_shared.errors import InputError, ModelChangedError, ServerError, SetupError, UmekomiError
 from umekomi_shared.options import Options
 
@@ -73,12 +72,13 @@ def _run(corpus: reading.Corpus, target: str, setup: JobSetup, tokenizers: int |
     gpus = int(resources.get("GPU", 0)) if setup.settings.device == "auto" else 0
     models = gpus or sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     tokenizers = tokenizers or (max(1, min(int(resources["CPU"]) - 2 * gpus, 40 * gpus)) if gpus else models)
-    # A block is the unit of sharing and of retrying, and its vectors are fifty times the size of its text.
+    # Ray hands out and retries whole blocks. They are kept small, as vectors are fifty times the size of their text.
     dataset = corpus.dataset().repartition(target_num_rows_per_block=32_768 if gpus else 1024)
     on_cpu = {"num_cpus": 0.5, "runtime_env": {"env_vars": FOR_OTHERS}}
     on_device = {"num_cpus": TASK_CPUS, "num_gpus": int(gpus > 0), "runtime_env": {"env_vars": FOR_MODEL}}
-    setup = dataclasses.replace(setup, from_tokenizer=_first(Tokenize, setup, on_cpu))
-    setup = dataclasses.replace(setup, from_model=_first(Embed, setup, on_device))
+    setup = dataclasses.replace(setup, first_tokenizer=_load_once(Tokenize, setup, on_cpu))
+    first_model = _load_once(Embed, setup, on_device)
+    setup = dataclasses.replace(setup, first_model=first_model)
     for stage, count, needs in ((Tokenize, tokenizers, on_cpu), (Embed, models, on_device)):
         dataset = dataset.map_batches(
             stage,
@@ -89,16 +89,16 @@ def _run(corpus: reading.Corpus, target: str, setup: JobSetup, tokenizers: int |
             **needs,
         )
     dataset.write_parquet(target, ray_remote_args={"num_cpus": TASK_CPUS}, use_dictionary=False)
-    return identity.fingerprint(setup.from_model[0], setup.from_tokenizer[1], setup.from_model[1])
+    return first_model.fingerprint
 
 
-def _first(stage: Any, setup: JobSetup, needs: dict[str, Any]) -> Any:
-    """Start one of a stage alone, which also brings out a fault in the set-up before the job does."""
-    return ray.get(ray.remote(max_calls=1, **needs)(lambda: stage(setup).found).remote())
+def _load_once(stage: Any, setup: JobSetup, needs: dict[str, Any]) -> Loaded:
+    """Load a stage in one task. This also finds a fault in the set-up before the job starts."""
+    return ray.get(ray.remote(max_calls=1, **needs)(lambda: stage(setup).loaded).remote())
 
 
 def _cause(error: BaseException) -> UmekomiError:
-    """Our own error from inside Ray's wrappings."""
+    """Find our own error inside the errors that Ray has wrapped around it."""
     said = str(error)
     for name, kind in ((kind.__name__, kind) for kind in (InputError, SetupError, ModelChangedError)):
         if found := re.findall(rf"errors\.{name}: (.*)", said):

@@ -5,47 +5,53 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
 import ray
 
-from umekomi_server.outputs.plan import planner
+from umekomi_server.pipeline import ModelInfo, Pipeline, TokenizerInfo
 from umekomi_server.settings import ModelSettings
-from umekomi_server.spec.files import ModelFiles
-from umekomi_server.spec.model_spec import read_spec
-from umekomi_server.spec.tokens import in_pieces
-from umekomi_server.text.tokenizer import Tokenizer
+from umekomi_server.spec.model_spec import ModelSpec
+from umekomi_server.spec.tokens import cut_into_pieces
 from umekomi_shared.errors import InputError, ModelChangedError, SetupError, UmekomiError
-from umekomi_shared.texts import check_lengths, checked
 
-_TOKENS = "umekomi tokens"
+_TOKENS_COLUMN = "umekomi tokens"
+
+
+class Loaded(NamedTuple):
+    """What one actor has loaded. Each node has its own copy of the model, so this may differ between actors."""
+
+    spec: ModelSpec
+    info: TokenizerInfo | ModelInfo
+    fingerprint: str = ""  # known only to the second stage
 
 
 @dataclass(frozen=True)
 class JobSetup:
     settings: ModelSettings
-    options: bytes
-    column: str
-    kept: list[str]
-    # What the first tokenizer and the first model found. Every other must find the same.
-    from_tokenizer: Any = None
-    from_model: Any = None
+    packed_options: bytes
+    text_column: str
+    kept_columns: list[str]
+    # What the first actor of each stage has loaded. Every other actor must have the same.
+    first_tokenizer: Loaded | None = None
+    first_model: Loaded | None = None
 
 
 class _Stage:
+    loaded: Loaded
+
     def __init__(self, setup: JobSetup) -> None:
-        self._setup = setup
-        self._files = ModelFiles.find(setup.settings.model, setup.settings.revision)
-        self.spec = read_spec(self._files, setup.settings)
-        self._recipe = planner(self.spec)(setup.options)
-        if self.spec.is_static or not self._recipe.one_row_per_text:
+        self._setup, self._pipeline = setup, Pipeline(setup.settings)
+        self._plan = self._pipeline.plan_of(setup.packed_options)
+        if not self._pipeline.is_transformer or not self._plan.one_row_per_text:
             raise SetupError("a corpus job needs a transformer, and a pooling_strategy other than NONE")
 
-    def _check(self, what: str, own: Any, first: Any) -> None:
-        # Not in the constructor, as Ray would start a failed actor again and again.
-        if own != first:
+    def _check_same_as(self, first: Loaded | None, what: str) -> None:
+        # This is not done in the constructor, because Ray would start a failed actor again and again.
+        assert first
+        if (self.loaded.spec, self.loaded.info.digest) != (first.spec, first.info.digest):
             node = ray.get_runtime_context().get_node_id()[:8]
             raise ModelChangedError(
                 f"the fingerprint differs on node {node}: it has another {what} than the first node"
@@ -58,44 +64,44 @@ class _Stage:
         except UmekomiError as error:
             if error.index is None:
                 raise
-            row = table.select(self._setup.kept).slice(error.index, 1).to_pylist()[0]
+            row = table.select(self._setup.kept_columns).slice(error.index, 1).to_pylist()[0]
             raise InputError(f"the text of {str(row)[:200]} {error.reason}") from None
 
 
 class Tokenize(_Stage):
     def __init__(self, setup: JobSetup) -> None:
         super().__init__(setup)
-        self._tokenizer = own = Tokenizer(self._files, self.spec, setup.settings)
-        self.found = self.spec, own.digest, own.sample, own.vocabulary_size
+        self._tokenizer, info = self._pipeline.load_tokenizer()
+        self.loaded = Loaded(self._pipeline.spec, info)
 
     def __call__(self, table: Any) -> Any:
-        self._check("vocabulary, segmenter or configuration", self.found, self._setup.from_tokenizer)
+        self._check_same_as(self._setup.first_tokenizer, "vocabulary, segmenter or configuration")
         with self._naming_rows(table):
-            texts = checked(["" if text is None else text for text in table[self._setup.column].to_pylist()], False)
-            check_lengths(texts, self._setup.settings.max_text_chars)
-            framed = self._tokenizer.frame(texts, self._recipe)
-        return table.select(self._setup.kept).append_column(_TOKENS, pyarrow.array(framed, pyarrow.large_binary()))
+            cells = ["" if text is None else text for text in table[self._setup.text_column].to_pylist()]
+            tokens = self._tokenizer.encode(self._tokenizer.checked(cells, False), self._plan.text_options)
+        column = pyarrow.array(tokens, pyarrow.large_binary())
+        return table.select(self._setup.kept_columns).append_column(_TOKENS_COLUMN, column)
 
 
 class Embed(_Stage):
     def __init__(self, setup: JobSetup) -> None:
         import torch
 
-        from umekomi_server.model.engine import Engine
-        from umekomi_server.model.model import Model
-
         super().__init__(setup)
         on_gpu = bool(ray.get_gpu_ids())
         node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         torch.set_num_threads(1 if on_gpu else max(1, int(node["Resources"].get("CPU", 1))))
-        model = Model(self._files, self.spec, setup.settings, "cuda" if on_gpu else "cpu", *setup.from_tokenizer[2:])
-        self._engine, self._piece_tokens = Engine(model), 16_384 if on_gpu else 4096
-        self.found = self.spec, model.digest
+        tokenizer_info = setup.first_tokenizer and setup.first_tokenizer.info
+        assert isinstance(tokenizer_info, TokenizerInfo)
+        self._engine, info = self._pipeline.load_engine("cuda" if on_gpu else "cpu", tokenizer_info)
+        self._piece_tokens = info.pace.max_batch_tokens
+        self.loaded = Loaded(self._pipeline.spec, info, self._pipeline.fingerprint(tokenizer_info, info))
 
     def __call__(self, table: Any) -> Any:
-        self._check("model", self.found, self._setup.from_model)
+        self._check_same_as(self._setup.first_model, "model")
         with self._naming_rows(table):
-            frames = self._engine.run_chunk(self._recipe, in_pieces(table[_TOKENS].to_pylist(), self._piece_tokens))
-        values = np.frombuffer(b"".join(frames), self._recipe.options.dtype)
-        vectors = pyarrow.FixedSizeListArray.from_arrays(values, self._recipe.width)
-        return table.select(self._setup.kept).append_column("vector", vectors)
+            pieces = cut_into_pieces(table[_TOKENS_COLUMN].to_pylist(), self._piece_tokens)
+            frames = self._engine.run_chunk(self._plan, pieces)
+        values = np.frombuffer(b"".join(frames), self._plan.options.dtype)
+        vectors = pyarrow.FixedSizeListArray.from_arrays(values, self._plan.width)
+        return table.select(self._setup.kept_columns).append_column("vector", vectors)

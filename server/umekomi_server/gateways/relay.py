@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from umekomi import AsyncBertClient, InputError, LimitError
 from umekomi.calls import Answer, Call
-from umekomi_server.outputs.plan import check_reply
+from umekomi_server.outputs.plan import check_reply_size
 from umekomi_server.processes.channel import Channel
 from umekomi_server.processes.child import receive_setup
 from umekomi_server.settings import Settings
@@ -49,7 +49,9 @@ class Gateway:
             own = sum(map(len, answer.frames)) + len(answer.reply.body)
             size += own
             is_even = not answer.reply.body  # Then every text adds as much, and the whole is known at once.
-            check_reply(own // (answer.texts or 1) * count if is_even else size, self.settings.max_reply_bytes, None)
+            check_reply_size(
+                own // (answer.texts or 1) * count if is_even else size, self.settings.max_reply_bytes, None
+            )
             return read(answer)
 
         call.read = within_limit

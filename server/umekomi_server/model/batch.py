@@ -1,94 +1,111 @@
-"""Windows laid end to end, with no padding."""
+"""A packed batch: windows laid end to end, with no padding between them."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from umekomi_server.spec.tokens import ID, SECOND, WINDOW
+from umekomi_server.spec.tokens import ID_MASK, SECOND_SEGMENT, WINDOW_START
 
-_MIN_SHARD_TOKENS = 200  # tokens; under this, reading the weights once for each lane costs more than lanes save
+# Each shard reads all the weights from memory. Below this size, that costs more than running shards at once saves.
+_MIN_SHARD_TOKENS = 200
+_MAX_SHARD_IMBALANCE = 1.08
+
+# For each run of equally long windows: their length, and how many there are.
+LengthGroups = list[tuple[int, int]]
 
 
 class Inputs(NamedTuple):
-    """For each token, on the device: its id, segment and position, and the bounds of its window."""
+    """What an encoder's layers get. Each tensor has an entry for each token, and is on the device."""
 
-    ids: torch.Tensor
-    segments: torch.Tensor
-    positions: torch.Tensor
-    starts: torch.Tensor
-    ends: torch.Tensor
-    runs: list[tuple[int, int]]  # the length and the number of each run of equally long windows
+    ids: Tensor
+    segments: Tensor
+    positions: Tensor  # in the token's window
+    starts: Tensor  # the first row of the token's window
+    ends: Tensor  # the row after its last
+    length_groups: LengthGroups
 
     @classmethod
-    def of(cls, table: torch.Tensor, runs: list[tuple[int, int]]) -> Inputs:
+    def of(cls, table: Tensor, length_groups: LengthGroups) -> Inputs:
         ids, segments, positions, starts, ends = table.unbind()
-        return cls(ids, segments, positions, starts, ends, runs)
+        return cls(ids, segments, positions, starts, ends, length_groups)
 
 
 class Shard(NamedTuple):
-    """A stretch of a batch that can run by itself."""
+    """A range of a batch's rows that holds whole windows, and so can run by itself on some of the cores."""
 
     start: int
     end: int
-    runs: list[tuple[int, int]]
+    length_groups: LengthGroups
 
 
 class PackedBatch:
-    """The windows lie in up to `shards` lanes, each sorted by length. With 0 they lie as given."""
+    """With `max_shards`, the windows are dealt into that many shards or into one, and sorted by length in each.
 
-    def __init__(self, tokens: np.ndarray, shards: int) -> None:
+    With None they keep their order. `upload` copies an array to the device.
+    """
+
+    def __init__(
+        self, tokens: np.ndarray, max_shards: int | None, upload: Callable[[np.ndarray], Tensor] = torch.from_numpy
+    ) -> None:
         count = len(tokens)
-        (firsts,) = (tokens & WINDOW).nonzero()
-        lengths = np.concatenate([firsts[1:], [count]]) - firsts
-        self.tokens, self.lengths = tokens, lengths
-        self.firsts = firsts  # where each window begins in `tokens`
-        self.starts = firsts  # and where in `table`
-        self._rows: np.ndarray | None = None
+        (starts,) = (tokens & WINDOW_START).nonzero()
+        lengths = np.concatenate([starts[1:], [count]]) - starts
+        self.upload = upload
+        # These three are in the order given.
+        self.tokens, self.window_starts, self.window_lengths = tokens, starts, lengths
+        self.window_rows = starts  # the row at which each window begins once they are sorted
+        self._token_rows: np.ndarray | None = None  # the row of each token, if the windows were moved
         self.shards = [Shard(0, count, [(count, 1)])]
-        if shards and len(lengths) > 1:
-            order, self.shards = _dealt(lengths.tolist(), shards)
-            self.starts = np.empty_like(firsts)
-            self.starts[order] = np.cumsum(lengths[order]) - lengths[order]
-            self._rows = np.arange(count) + np.repeat(self.starts - firsts, lengths)
+        if max_shards and len(lengths) > 1:
+            order, self.shards = _split_into_shards(lengths.tolist(), max_shards)
+            self.window_rows = np.empty_like(starts)
+            self.window_rows[order] = np.cumsum(lengths[order]) - lengths[order]
+            self._token_rows = np.arange(count) + np.repeat(self.window_rows - starts, lengths)
             tokens = np.empty_like(tokens)
-            tokens[self._rows] = self.tokens
-            firsts, lengths = self.starts[order], lengths[order]
-        self.table = table = np.empty((5, count), np.int32)  # the columns of `Inputs`
-        table[0], table[1] = tokens & ID, tokens & SECOND != 0
-        table[3], table[4] = firsts.repeat(lengths), (firsts + lengths).repeat(lengths)
+            tokens[self._token_rows] = self.tokens
+            starts, lengths = self.window_rows[order], lengths[order]
+        # The five tensors of `Inputs` are one array, so that one copy takes them to the device.
+        self.table = table = np.empty((5, count), np.int32)
+        table[0], table[1] = tokens & ID_MASK, tokens & SECOND_SEGMENT != 0
+        table[3], table[4] = starts.repeat(lengths), (starts + lengths).repeat(lengths)
         table[2] = np.arange(count, dtype=np.int32) - table[3]
 
-    def reduced(self, state: torch.Tensor, places: np.ndarray, offsets: np.ndarray, mode: str) -> torch.Tensor:
-        """The mean or max of a layer over groups of tokens. `places` count in the order given; `offsets` part them."""
-        rows = places if self._rows is None else self._rows[places]
-        if len(offsets) == len(rows) and np.array_equal(offsets, np.arange(len(rows))):
-            return state.index_select(0, upload(rows, state.device))
-        both = upload(np.concatenate([rows, offsets]), state.device)
-        return F.embedding_bag(both[: len(rows)], state, both[len(rows) :], mode=mode)
+    def reduce(self, hidden: Tensor, indices: np.ndarray, offsets: np.ndarray, mode: str) -> Tensor:
+        """Take the mean or max of a layer's output over groups of tokens, as torch's `embedding_bag` does.
+
+        `indices` are those of the tokens in the order given, and `offsets` says where in them each group begins.
+        """
+        rows = indices if self._token_rows is None else self._token_rows[indices]
+        if len(offsets) == len(rows) and np.array_equal(offsets, np.arange(len(rows))):  # Each group is one token.
+            return hidden.index_select(0, self.upload(rows))
+        both = self.upload(np.concatenate([rows, offsets]))
+        return F.embedding_bag(both[: len(rows)], hidden, both[len(rows) :], mode=mode)
 
 
-def _dealt(lengths: list[int], count: int) -> tuple[np.ndarray, list[Shard]]:
-    """The windows in lanes of near-equal size, or in one lane where they are too few for that."""
-    left, total = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), sum(lengths)
+def _split_into_shards(lengths: list[int], count: int) -> tuple[np.ndarray, list[Shard]]:
+    """Return the windows' new order, and `count` shards of near-equal size, or one if that can't be done."""
+    unplaced, total = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), sum(lengths)
     order: list[int] = []
     shards: list[Shard] = []
     start = 0
-    for remaining in range(count, 0, -1):
-        room, taken, passed = -(-(total - start) // remaining), [], []
-        for window in left:
+    for shards_left in range(count, 0, -1):
+        room, taken, skipped = -(-(total - start) // shards_left), [], []
+        for window in unplaced:
             if lengths[window] <= room:
                 taken.append(window)
                 room -= lengths[window]
             else:
-                passed.append(window)
-        left, sizes = passed, [lengths[window] for window in reversed(taken)]
-        if count > 1 and not _MIN_SHARD_TOKENS <= sum(sizes) <= 1.08 * total / count:
-            return _dealt(lengths, 1)
+                skipped.append(window)
+        unplaced, sizes = skipped, [lengths[window] for window in reversed(taken)]
+        if count > 1 and not _MIN_SHARD_TOKENS <= sum(sizes) <= _MAX_SHARD_IMBALANCE * total / count:
+            return _split_into_shards(lengths, 1)
         order += reversed(taken)
         shards.append(Shard(start, start + sum(sizes), list(Counter(sizes).items())))
         start += sum(sizes)
@@ -96,12 +113,6 @@ def _dealt(lengths: list[int], count: int) -> tuple[np.ndarray, list[Shard]]:
 
 
 def pad(table: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Fill `out` with the table, and then with tokens that belong to no window."""
+    """Copy a batch's table into the wider `out`. The tokens that fill the rest belong to no window."""
     out[:, : table.shape[1]], out[:, table.shape[1] :] = table, 0
     return out
-
-
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    # A copy from pageable memory would wait for the batch that is running.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

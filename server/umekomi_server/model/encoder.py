@@ -1,4 +1,4 @@
-"""The interface of every encoder, and the packed one."""
+"""An encoder turns a batch of tokens into hidden states. This file has their interface, and the packed encoder."""
 
 from __future__ import annotations
 
@@ -9,56 +9,65 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umekomi_server.model.architectures import Architecture
-from umekomi_server.model.batch import Inputs, PackedBatch, Shard, pad, upload
+from umekomi_server.model.architectures.base import Architecture
+from umekomi_server.model.batch import Inputs, PackedBatch, Shard, pad
 from umekomi_server.model.devices.ops import Ops
-from umekomi_server.outputs.plan import LOGITS, POOLER
+from umekomi_server.model.precision import Precision
+from umekomi_server.spec.model_spec import Head
 
 
 class Encoder(Protocol):
-    device: torch.device
-    precision: str
-    shards: int  # for `PackedBatch`: how many it can run side by side, or 0 if it takes windows in any order
+    precision: Precision
+    library: str  # that does its arithmetic, as `status` shows it
+    max_shards: int | None  # for the PackedBatch that it is given
     has_pooler: bool
 
-    def states(self, batch: PackedBatch, wanted: Collection[int]) -> dict[int, Tensor]:
-        """Layers by their number from 0, and POOLER and LOGITS. They hold until the next call."""
+    def forward(self, batch: PackedBatch, wanted: Collection[int]) -> dict[int, Tensor]:
+        """Return the output of each wanted layer, counted from 0, or `Head`. The next call may overwrite them."""
 
 
 class PackedEncoder:
+    """Runs an architecture on a device's operations, up to the highest layer that is wanted."""
+
     def __init__(self, architecture: Architecture, ops: Ops) -> None:
         self.architecture, self._ops = architecture, ops
-        self.device, self.precision, self.shards = ops.device, str(ops), ops.shards
+        self.precision, self.library, self.max_shards = ops.precision, ops.library, ops.max_shards
         self.has_pooler = architecture.pooler is not None
 
-    def states(self, batch: PackedBatch, wanted: Collection[int]) -> dict[int, Tensor]:
-        model, last = self.architecture, len(self.architecture.layers) - 1
-        states = self._layers(batch, {last if layer < 0 else layer for layer in wanted})
-        for key, head in ((POOLER, model.pooler), (LOGITS, model.classifier)):
-            if head and key in wanted:
-                states[key] = head(self._head_input(batch, states[last]))
-        return states
+    def calibrate(self, sample: np.ndarray) -> None:
+        """Let any quantized layers choose their scales. The sample is fixed, so no request can affect them."""
+        if self._ops.needs_calibration:
+            with self._ops.calibrating():
+                self.forward(PackedBatch(sample, max_shards=1), [len(self.architecture.layers) - 1])
 
-    def _layers(self, batch: PackedBatch, wanted: set[int]) -> dict[int, Tensor]:
+    def forward(self, batch: PackedBatch, wanted: Collection[int]) -> dict[int, Tensor]:
+        model, last = self.architecture, len(self.architecture.layers) - 1
+        outputs = self._run_layers(batch, {last if isinstance(layer, Head) else layer for layer in wanted})
+        for key, head in ((Head.POOLER, model.pooler), (Head.CLASSIFIER, model.classifier)):
+            if head and key in wanted:
+                outputs[key] = head(self._head_input(batch, outputs[last]))
+        return outputs
+
+    def _run_layers(self, batch: PackedBatch, wanted: set[int]) -> dict[int, Tensor]:
         if len(batch.shards) == 1:
             return self._run_shard(batch, batch.shards[0], wanted)
-        parts = list(self._ops.side_by_side(lambda shard: self._run_shard(batch, shard, wanted), batch.shards))
+        parts = list(self._ops.map_shards(lambda shard: self._run_shard(batch, shard, wanted), batch.shards))
         return {number: torch.cat([part[number] for part in parts]) for number in wanted}
 
     @torch.inference_mode()
     def _run_shard(self, batch: PackedBatch, shard: Shard, wanted: set[int]) -> dict[int, Tensor]:
         count = shard.end - shard.start
-        table = pad(batch.table[:, shard.start : shard.end], np.empty((5, self._ops.rows_for(count)), np.int32))
-        table[3:, :count] -= shard.start  # the windows' bounds
-        inputs = Inputs.of(upload(table, self.device), shard.runs)
-        x, states = self.architecture.embed(inputs, None), {}
+        table = pad(batch.table[:, shard.start : shard.end], np.empty((5, self._ops.padded_rows(count)), np.int32))
+        table[3:, :count] -= shard.start  # The windows' starts and ends must count from the shard's first row.
+        inputs = Inputs.of(batch.upload(table), shard.length_groups)
+        x, outputs = self.architecture.embeddings(inputs, None), {}
         for number, layer in enumerate(self.architecture.layers[: max(wanted) + 1]):
             x = layer(x, inputs, None)
             if number in wanted:
-                states[number] = x[:count]
-        return states
+                outputs[number] = x[:count]
+        return outputs
 
-    def _head_input(self, batch: PackedBatch, last: Tensor) -> Tensor:
-        if not self.architecture.head_reads_mean:
-            return last.index_select(0, upload(batch.starts, self.device)).float()
-        return batch.reduced(last, np.arange(len(batch.tokens)), batch.firsts, "mean").float()
+    def _head_input(self, batch: PackedBatch, last_layer: Tensor) -> Tensor:
+        if self.architecture.heads_read_mean:
+            return batch.reduce(last_layer, np.arange(len(batch.tokens)), batch.window_starts, "mean").float()
+        return last_layer.index_select(0, batch.upload(batch.window_rows)).float()

@@ -1,199 +1,209 @@
-"""Runs pieces from any clients, with any pooling, as one batch. Each ends in its rows or in an error of its own."""
+"""The engine runs pieces from any requests as one batch. Each piece ends in its own rows, or in its own error."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import msgpack
 import numpy as np
 import torch
 
 from umekomi_server.model import pooling
 from umekomi_server.model.batch import PackedBatch
+from umekomi_server.model.devices.base import Event
 from umekomi_server.model.encoder import Encoder
 from umekomi_server.model.model import Model
-from umekomi_server.model.pooling import Groups, Partials
-from umekomi_server.outputs.plan import POOLER, Plan
-from umekomi_server.spec.tokens import TEXT, WINDOW, Piece, as_array, split_at
+from umekomi_server.model.pooling import PartialRows
+from umekomi_server.outputs.groups import Groups
+from umekomi_server.outputs.plan import Plan
+from umekomi_server.spec.model_spec import Head
+from umekomi_server.spec.tokens import TEXT_START, TOKEN_BYTES, WINDOW_START, Piece, as_array, split_at
 from umekomi_shared.errors import InputError, ServerError, UmekomiError
 
-# An error's index counts from the piece's first text.
+# The bytes of a piece's rows, or an error whose index counts from the piece's first text.
 Result = bytes | memoryview | UmekomiError
 
 
-class Work(NamedTuple):
+class PlannedPiece(NamedTuple):
     plan: Plan
     tokens: bytes
-    partial: bool = False
+    is_partial: bool = False  # Its result is then `PartialRows`, for `Engine.merge`.
 
 
-class _Pooled(NamedTuple):
-    """The pieces of a batch that share a recipe."""
+class _PooledPieces(NamedTuple):
+    """The pieces of a batch that have the same plan, and so were pooled together."""
 
-    members: list[int]
+    indices: list[int]  # in the batch
     groups: Groups
-    values: torch.Tensor
+    rows: torch.Tensor  # on the CPU
+
+    @property
+    def partial_rows(self) -> PartialRows:
+        return PartialRows(self.rows.numpy(), self.groups.weights, self.groups.starts_row)
 
 
 @dataclass
-class Launched:
-    works: list[Work]
-    pooled: list[_Pooled] = field(default_factory=list)
-    copied: torch.cuda.Event | None = None
-    fits: bool = True  # in the device's memory
+class RunningBatch:
+    pieces: list[PlannedPiece]
+    pooled: list[_PooledPieces] = field(default_factory=list)
+    downloaded: Event | None = None  # The rows may not be read before this.
+    is_out_of_memory: bool = False
 
     @property
     def is_done(self) -> bool:
-        return self.copied is None or self.copied.query()
+        return self.downloaded is None or self.downloaded.query()
+
+    def wait(self) -> None:
+        if self.downloaded:
+            self.downloaded.synchronize()
 
 
 class Engine:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    def run(self, works: list[Work]) -> list[Result]:
-        return self.collect(self.launch(works))
-
-    def run_chunk(self, plan: Plan, pieces: list[Piece]) -> list[bytes | memoryview]:
-        """A chunk's rows, for those who have no scheduler."""
-        results = self._overlapped(Work(plan, piece.tokens, piece.partial) for piece in pieces)
-        frames = []
-        for (first, is_partial), own in itertools.groupby(pieces, lambda piece: (piece.first, piece.partial)):
-            parts = [_unless_error(next(results), first) for _ in own]
-            frames += [_unless_error(self.merged(plan, b"".join(parts)), first)] if is_partial else parts
-        return frames
-
-    def launch(self, works: list[Work]) -> Launched:
-        """On a GPU this returns while the batch runs, so that the next can be prepared."""
+    def launch(self, pieces: list[PlannedPiece]) -> RunningBatch:
+        """Start a batch. On a GPU this returns while it runs, so that the next one can be prepared."""
         try:
-            return self._launch(works, self.model.encoder)
+            return self._launch(pieces, self.model.encoder)
         except torch.OutOfMemoryError:
-            return Launched(works, fits=False)
+            return RunningBatch(pieces, is_out_of_memory=True)
 
-    def collect(self, launched: Launched) -> list[Result]:
-        works = launched.works
-        if not launched.fits:
-            half = len(works) // 2
-            return self.run(works[:half]) + self.run(works[half:]) if half else [self.run_alone(works[0])]
-        if launched.copied:
-            launched.copied.synchronize()
+    def collect(self, running: RunningBatch) -> list[Result]:
+        """Wait for a batch, and return each piece's result."""
+        pieces = running.pieces
+        if running.is_out_of_memory:
+            if len(pieces) == 1:
+                return [self.run_by_window(pieces[0])]
+            half = len(pieces) // 2
+            return self.collect(self.launch(pieces[:half])) + self.collect(self.launch(pieces[half:]))
+        running.wait()
         results: dict[int, Result] = {}
-        for members, groups, values in launched.pooled:
-            partials = Partials(values.numpy(), groups.weights, groups.opens)
-            results |= zip(members, self._results([works[at] for at in members], partials, groups.origins))
-        return [results[at] if at in results else self._without_encoder(work) for at, work in enumerate(works)]
+        for pooled in running.pooled:
+            results |= zip(pooled.indices, self._results([pieces[at] for at in pooled.indices], pooled))
+        return [results[at] if at in results else self._without_encoder(piece) for at, piece in enumerate(pieces)]
 
-    def run_alone(self, work: Work, before_text: Callable[[int], None] = lambda _: None) -> Result:
-        """One window at a time, in float32 where need be, so that a failure is the text's own."""
-        if not self._needs_encoder(work.plan):
-            return self._without_encoder(work)
+    def merge(self, plan: Plan, partial_rows: bytes) -> Result:
+        """Return one text's rows, from the joined results of its partial pieces."""
+        if not partial_rows:
+            return b""
+        rows = self._reply_rows(PartialRows.from_bytes(partial_rows), plan)
+        if np.isfinite(rows).all():
+            return rows.tobytes()
+        return ServerError(f"has a vector that is not finite as {plan.options.dtype}", 0)
+
+    def run_by_window(self, piece: PlannedPiece, before_text: Callable[[int], None] = lambda _: None) -> Result:
+        """Run one window at a time, in float32 if need be. This is slow, but a failure can only be that text's own."""
+        if not self._needs_encoder(piece.plan):
+            return self._without_encoder(piece)
         done = []
-        for index, text in enumerate(split_at(work.tokens, TEXT)):
+        for index, text in enumerate(split_at(piece.tokens, TEXT_START)):
             before_text(index)
             try:
-                parts = b"".join(self._window_alone(Work(work.plan, window)) for window in split_at(text, WINDOW))
+                parts = b"".join(self._run_window(piece.plan, window) for window in split_at(text, WINDOW_START))
             except UmekomiError as error:
                 return error.at(index)
-            result = parts if work.partial else self.merged(work.plan, parts)
+            result = parts if piece.is_partial else self.merge(piece.plan, parts)
             if isinstance(result, UmekomiError):
                 return result.at(index)
             done.append(result)
         return b"".join(done)
 
-    def merged(self, plan: Plan, partials: bytes) -> Result:
-        """The rows of a text, from the partial rows of its windows."""
-        if not partials:
-            return b""
-        rows = self._finished(Partials.from_bytes(partials), plan)
-        if np.isfinite(rows).all():
-            return rows.tobytes()
-        return ServerError(f"has a vector that is not finite as {plan.options.dtype}", 0)
+    def run_chunk(self, plan: Plan, pieces: Sequence[Piece]) -> list[bytes | memoryview]:
+        """Return a chunk's rows, or raise. This is for callers with no scheduler: `Embedder`, training and Ray."""
+        results = self._run_overlapped(PlannedPiece(plan, piece.tokens, piece.is_partial) for piece in pieces)
+        frames = []
+        for (first, is_partial), group in itertools.groupby(pieces, lambda piece: (piece.first_text, piece.is_partial)):
+            parts = [_raise_if_error(next(results), first) for _ in group]
+            frames += [_raise_if_error(self.merge(plan, b"".join(parts)), first)] if is_partial else parts
+        return frames
 
-    def _overlapped(self, works: Iterable[Work]) -> Iterator[Result]:
-        """Each is launched before the one ahead of it is collected."""
-        running = Launched([])
-        for work in works:
-            ahead, running = running, self.launch([work])
-            yield from self.collect(ahead)
+    def _run_overlapped(self, pieces: Iterable[PlannedPiece]) -> Iterator[Result]:
+        """Launch each piece before the previous one is collected, so that a GPU doesn't wait between them."""
+        running = RunningBatch([])
+        for piece in pieces:
+            previous, running = running, self.launch([piece])
+            yield from self.collect(previous)
         yield from self.collect(running)
 
     @torch.inference_mode()
-    def _launch(self, works: list[Work], encoder: Encoder) -> Launched:
-        sharing: dict[Plan, list[int]] = {}
-        for at, work in enumerate(works):
-            sharing.setdefault(work.plan, []).append(at)
-        sharing = {plan: members for plan, members in sharing.items() if self._needs_encoder(plan)}
-        launched = Launched(works)
-        if not sharing:
-            return launched
-        tokens = as_array(b"".join([works[at].tokens for members in sharing.values() for at in members]))
-        batch = PackedBatch(tokens, encoder.shards)
-        states = encoder.states(batch, {layer for plan in sharing for layer in plan.layers})
+    def _launch(self, pieces: list[PlannedPiece], encoder: Encoder) -> RunningBatch:
+        by_plan: dict[Plan, list[int]] = {}
+        for at, piece in enumerate(pieces):
+            by_plan.setdefault(piece.plan, []).append(at)
+        by_plan = {plan: indices for plan, indices in by_plan.items() if self._needs_encoder(plan)}
+        running, device = RunningBatch(pieces), self.model.device
+        if not by_plan:
+            return running
+        tokens = as_array(b"".join([pieces[at].tokens for indices in by_plan.values() for at in indices]))
+        batch = PackedBatch(tokens, encoder.max_shards, device.upload)
+        outputs = encoder.forward(batch, {layer for plan in by_plan for layer in plan.layers})
         start = 0
-        for plan, members in sharing.items():
-            end = start + sum([len(works[at].tokens) for at in members]) // 4
-            groups = pooling.groups_of(tokens[start:end], plan)
-            values = pooling.pool(states, batch, start, groups, plan, self.model.spec.scoring)
-            launched.pooled.append(_Pooled(members, groups, values.to("cpu", non_blocking=True)))
+        for plan, indices in by_plan.items():
+            end = start + sum([len(pieces[at].tokens) for at in indices]) // TOKEN_BYTES
+            groups = plan.groups(tokens[start:end])
+            rows = plan.after_pooling(pooling.pool(outputs, batch, start, groups, plan))
+            running.pooled.append(_PooledPieces(indices, groups, device.download(rows)))
             start = end
-        if encoder.device.type == "cuda":
-            launched.copied = torch.cuda.Event()
-            launched.copied.record()
-        return launched
+        running.downloaded = device.record_event()
+        return running
 
-    def _results(self, works: list[Work], partials: Partials, origins: np.ndarray) -> list[Result]:
-        ends = np.array([0, *itertools.accumulate([len(work.tokens) // 4 for work in works])])
-        if any(work.partial for work in works):
-            bounds = itertools.pairwise(np.searchsorted(origins, ends).tolist())
-            owns = [Partials(*(column[start:end] for column in partials)) for start, end in bounds]
-            return [self._result(work, own) for work, own in zip(works, owns)]
-        rows = self._finished(partials, works[0].plan)
-        bounds = itertools.pairwise(np.searchsorted(origins[partials.opens], ends).tolist())
-        is_sound = np.isfinite(rows).all()
+    def _results(self, pieces: list[PlannedPiece], pooled: _PooledPieces) -> list[Result]:
+        """Split the rows of pieces that were pooled together. A piece whose rows aren't finite is run again."""
+        partial, origins = pooled.partial_rows, pooled.groups.origins
+        token_bounds = np.array([0, *itertools.accumulate([len(piece.tokens) // TOKEN_BYTES for piece in pieces])])
+        if any(piece.is_partial for piece in pieces):
+            bounds = itertools.pairwise(np.searchsorted(origins, token_bounds).tolist())
+            parts = [PartialRows(*(column[start:end] for column in partial)) for start, end in bounds]
+            return [self._result(piece, part) for piece, part in zip(pieces, parts)]
+        # In the usual case, all the rows are finished at once, and each piece gets a view of its own.
+        rows = self._reply_rows(partial, pieces[0].plan)
+        bounds = itertools.pairwise(np.searchsorted(origins[partial.starts_row], token_bounds).tolist())
+        are_all_finite = np.isfinite(rows).all()
         return [
             rows[start:end].reshape(-1).view(np.uint8).data
-            if is_sound or np.isfinite(rows[start:end]).all()
-            else self.run_alone(work)
-            for work, (start, end) in zip(works, bounds)
+            if are_all_finite or np.isfinite(rows[start:end]).all()
+            else self.run_by_window(piece)
+            for piece, (start, end) in zip(pieces, bounds)
         ]
 
-    def _result(self, work: Work, partials: Partials) -> Result:
-        rows = partials.values if work.partial else self._finished(partials, work.plan)
+    def _result(self, piece: PlannedPiece, partial: PartialRows) -> Result:
+        rows = partial.values if piece.is_partial else self._reply_rows(partial, piece.plan)
         if not np.isfinite(rows).all():
-            return self.run_alone(work)
-        return partials.to_bytes() if work.partial else rows.tobytes()
+            return self.run_by_window(piece)
+        return partial.to_bytes() if piece.is_partial else rows.tobytes()
 
-    def _finished(self, partials: Partials, plan: Plan) -> np.ndarray:
-        with np.errstate(all="ignore"):  # What is not finite is found afterwards.
-            rows = pooling.merge(partials, plan.reductions)
-            return pooling.finish(self.model.dense(rows) if plan.dense else rows, plan)
+    def _reply_rows(self, partial: PartialRows, plan: Plan) -> np.ndarray:
+        with np.errstate(all="ignore"):  # The callers look for values that are not finite.
+            rows = plan.after_merging(pooling.merge(partial, plan.reductions), self.model)
+            return np.ascontiguousarray(rows, plan.options.dtype)
 
-    def _window_alone(self, work: Work) -> bytes:
-        for is_exact in (False, True):
+    def _run_window(self, plan: Plan, window: bytes) -> bytes:
+        for in_float32 in (False, True):
             try:
-                launched = self._launch([work], self.model.exact if is_exact else self.model.encoder)
+                encoder = self.model.float32_encoder() if in_float32 else self.model.encoder
+                running = self._launch([PlannedPiece(plan, window)], encoder)
             except torch.OutOfMemoryError:
                 raise ServerError("doesn't fit in the GPU's free memory, even alone") from None
-            if launched.copied:
-                launched.copied.synchronize()
-            ((_, groups, values),) = launched.pooled
-            if values.isfinite().all():
-                return Partials(values.numpy(), groups.weights, groups.opens).to_bytes()
+            running.wait()
+            (pooled,) = running.pooled
+            if pooled.rows.isfinite().all():
+                return pooled.partial_rows.to_bytes()
         raise ServerError("has a vector that is not finite, even in float32")
 
     def _needs_encoder(self, plan: Plan) -> bool:
-        return bool(plan.layers) and (plan.layers != (POOLER,) or self.model.encoder.has_pooler)
+        return bool(plan.layers) and (self.model.encoder.has_pooler or Head.POOLER not in plan.layers)
 
-    def _without_encoder(self, work: Work) -> Result:
-        if work.plan.options.method == "neighbors":
-            return msgpack.packb(self.model.static.neighbors(as_array(work.tokens), work.plan.options))
+    def _without_encoder(self, piece: PlannedPiece) -> Result:
+        if not piece.plan.layers:
+            return piece.plan.answer_without_layers(as_array(piece.tokens), self.model)
+        # Only the weights show whether there is a pooler, so this can't be refused when the plan is made.
         return InputError("this model has no pooler, so it has no CLS_POOLED; CLS_TOKEN gives the first token's vector")
 
 
-def _unless_error(result: Result, first: int) -> bytes | memoryview:
+def _raise_if_error(result: Result, first_text: int) -> bytes | memoryview:
     if isinstance(result, UmekomiError):
-        raise result.shifted(first)
+        raise result.shifted(first_text)
     return result

@@ -1,4 +1,4 @@
-"""From an encoder's states to the rows of a reply: pooled by window on the device, then merged and finished."""
+"""Pooling hidden states into rows: first for each window, on the device, and then across a long text's windows."""
 
 from __future__ import annotations
 
@@ -8,83 +8,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umekomi_server.model.batch import PackedBatch, upload
-from umekomi_server.outputs.plan import LOGITS, Plan
-from umekomi_server.spec.tokens import SKIP, TEXT, WINDOW, WORD
+from umekomi_server.model.batch import PackedBatch
+from umekomi_server.outputs.groups import Groups
+from umekomi_server.outputs.plan import Plan, Reduction
+from umekomi_server.spec.model_spec import Head
+from umekomi_server.spec.tokens import WINDOW_START
 
 
-class Groups(NamedTuple):
-    """The tokens of each partial row. No group crosses a window."""
+class PartialRows(NamedTuple):
+    """Rows that were each pooled within one window. `weights` and `starts_row` are those of their `Groups`."""
 
-    places: np.ndarray  # of the pooled tokens
-    offsets: np.ndarray  # of each group in `places`
-    origins: np.ndarray  # the place of the token at which each group begins
-    weights: np.ndarray  # how much each counts in a mean with others
-    opens: np.ndarray  # it begins a row of the reply, and doesn't go on with the one before
-
-
-class Partials(NamedTuple):
     values: np.ndarray
     weights: np.ndarray
-    opens: np.ndarray
+    starts_row: np.ndarray
 
     def to_bytes(self) -> bytes:
-        """Each row carries its width, weight and flag, so such bytes can be joined."""
+        """Each row carries its own width, weight and flag, so that the bytes of several pieces can be joined."""
         widths = np.full(len(self.values), self.values.shape[1])
-        return np.column_stack([widths, self.weights, self.opens, self.values]).astype(np.float32).tobytes()
+        return np.column_stack([widths, self.weights, self.starts_row, self.values]).astype(np.float32).tobytes()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Partials:
-        cells = np.frombuffer(data, np.float32)
-        table = cells.reshape(-1, int(cells[0]) + 3)
+    def from_bytes(cls, data: bytes) -> PartialRows:
+        numbers = np.frombuffer(data, np.float32)
+        table = numbers.reshape(-1, int(numbers[0]) + 3)
         return cls(table[:, 3:], table[:, 1], table[:, 2] != 0)
 
 
-def groups_of(tokens: np.ndarray, plan: Plan) -> Groups:
-    windows = np.flatnonzero(tokens & WINDOW)
-    ends = np.append(windows[1:], len(tokens))
-    opens = tokens[windows] & TEXT != 0
-    if plan.rows in ("first", "last", "head"):
-        places = ends - 1 if plan.rows == "last" else windows
-        return Groups(places, np.arange(len(windows)), windows, ends - windows, opens)
-    places = np.flatnonzero(tokens & SKIP == 0)
-    offsets = np.searchsorted(places, windows)
-    if plan.rows == "all":
-        return Groups(places, offsets, windows, np.searchsorted(places, ends) - offsets, opens)
-    opens = tokens[places] & WORD != 0 if plan.rows == "words" else np.ones(len(places), bool)
-    begins = opens.copy()
-    begins[offsets[offsets < len(places)]] = True
-    offsets = np.flatnonzero(begins)
-    return Groups(places, offsets, places[offsets], np.diff(offsets, append=len(places)), opens[offsets])
-
-
-def pool(states: dict[int, Tensor], batch: PackedBatch, start: int, groups: Groups, plan: Plan, scoring: str) -> Tensor:
-    """A row for each group, whose places count from `start` of the batch."""
-    layers = [states[layer] for layer in plan.layers]
-    if plan.rows == "head":
-        first = np.count_nonzero(batch.tokens[:start] & WINDOW)
-        rows = layers[0][first : first + len(groups.offsets)].float()
-        if plan.layers == (LOGITS,) and scoring != "regression":
-            return rows.softmax(1) if scoring == "softmax" else rows.sigmoid()
-        return rows
+def pool(outputs: dict[int, Tensor], batch: PackedBatch, start: int, groups: Groups, plan: Plan) -> Tensor:
+    """Return a row for each group. The groups' indices count from the token `start` of the batch."""
+    layers = [outputs[layer] for layer in plan.layers]
+    if isinstance(plan.layers[0], Head):  # It has one row for each window already.
+        first_window = np.count_nonzero(batch.tokens[:start] & WINDOW_START)
+        return layers[0][first_window : first_window + len(groups.offsets)].float()
     if weights := plan.options.layer_weights:
-        factors = upload(np.array(weights, np.float32), layers[0].device)
-        layers = [torch.tensordot(factors, torch.stack(layers).float(), 1)]
-    places = groups.places + start
-    parts = [batch.reduced(layer, places, groups.offsets, mode) for mode in plan.reductions for layer in layers]
+        layers = [torch.tensordot(batch.upload(np.array(weights, np.float32)), torch.stack(layers).float(), 1)]
+    indices = groups.indices + start
+    parts = [batch.reduce(layer, indices, groups.offsets, mode) for mode in plan.reductions for layer in layers]
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float()
 
 
-def merge(partials: Partials, reductions: tuple[str, ...]) -> np.ndarray:
-    """Join the partial rows of each text or word that spans windows. One with no token is zero."""
-    values, weights, opens = partials
-    if opens.all():
+def merge(partial: PartialRows, reductions: tuple[Reduction, ...]) -> np.ndarray:
+    """Merge the partial rows of each text or word that spans windows. One with no pooled token gets zeros."""
+    values, weights, starts_row = partial
+    if starts_row.all():
         return values
-    starts = np.flatnonzero(opens)
-    counts = np.diff(starts, append=len(opens))
+    starts = np.flatnonzero(starts_row)
+    counts = np.diff(starts, append=len(starts_row))
     merged = values[starts]
+    # From here on, only the partial rows that have others to be merged with are looked at.
     spanning = np.repeat(counts > 1, counts)
-    values, weights, starts = values[spanning], weights[spanning, None], np.flatnonzero(opens[spanning])
+    values, weights, starts = values[spanning], weights[spanning, None], np.flatnonzero(starts_row[spanning])
     totals = np.add.reduceat(weights, starts)
     columns = []
     for reduction, part in zip(reductions, np.split(values, len(reductions), 1)):
@@ -94,10 +67,3 @@ def merge(partials: Partials, reductions: tuple[str, ...]) -> np.ndarray:
             columns.append(np.where(totals > 0, np.maximum.reduceat(np.where(weights > 0, part, -np.inf), starts), 0))
     merged[counts > 1] = np.hstack(columns)
     return merged
-
-
-def finish(rows: np.ndarray, plan: Plan) -> np.ndarray:
-    rows = rows[:, : plan.width]
-    if plan.normalize:
-        rows = rows / np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None].clip(1e-12)
-    return np.ascontiguousarray(rows, plan.options.dtype)

@@ -15,8 +15,8 @@ from umekomi_server.spec.hub import WEIGHT_FILES
 from umekomi_shared.errors import SetupError
 
 _PREFIX = re.compile(r"^(bert|roberta|model)\.")
-# Heads for pre-training or for tasks, which read the vectors and don't make them, and what is kept but never read.
-_BESIDE_THE_VECTORS = re.compile(
+# Weights that can't change the vectors: heads for pre-training or other tasks, and buffers that are never read.
+_IGNORABLE = re.compile(
     r"""(^|\.)(cls|lm_head|(\w+_)?predictions|(sop_|pre_)?classifier|qa_outputs|generator_lm_head
     | vocab_(transform|layer_norm|projector)|pooler\.(dense|weight|bias))(\.|$)
     | ^head\.(dense|norm)\. | ^decoder\.(weight|bias)$
@@ -31,53 +31,53 @@ _MISMATCH = "check that its config.json and its weights are of the same model"
 class Weights:
     def __init__(self, files: ModelFiles, folder: str) -> None:
         self.origin = files.name
-        self._is_cut_short = files.config.get("num_hidden_layers") != files.saved_config.get("num_hidden_layers")
+        # A sentence-transformers folder may ask for only the first layers of its checkpoint.
+        self._has_fewer_layers = files.config.get("num_hidden_layers") != files.saved_config.get("num_hidden_layers")
         self.as_saved = {
             name: tensor for file in _weight_files(files, folder) for name, tensor in _load(files, file).items()
         }
-        self._tensors = {_plain(name): tensor for name, tensor in self.as_saved.items()}
+        self._tensors = {_standard_name(name): tensor for name, tensor in self.as_saved.items()}
         self.untaken = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
-        """It may be a view of the file, so whoever keeps it must copy it."""
+        """The tensor may be a view of the file, so a caller that keeps it must copy it."""
         if name not in self._tensors:
-            raise self.missing([name])
+            raise self.missing_error([name])
         if (found := tuple(self._tensors[name].shape)) != shape:
-            raise self.misshapen(name, found, shape)
+            raise self.wrong_shape_error(name, found, shape)
         self.untaken.discard(name)
         return self._tensors[name]
 
-    def pair(self, name: str, *shape: int, bias: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+    def take_layer(self, name: str, *shape: int, bias: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
         """A layer's weight and its bias, which is zero where the model has none."""
         weight = self.take(f"{name}.weight", *shape)
         return weight, self.take(f"{name}.bias", shape[0]) if bias else torch.zeros(shape[0])
 
-    def refuse_unrun(self, names: Iterable[str], depth: int) -> None:
-        """Its authors' vectors may pass through any weight that the encoder has no place for."""
-        for name in sorted(name for name in names if not _BESIDE_THE_VECTORS.search(name)):
+    def refuse_unused(self, names: Iterable[str], num_layers: int) -> None:
+        """Refuse weights that the encoder doesn't use, since its authors' vectors may depend on them."""
+        for name in sorted(name for name in names if not _IGNORABLE.search(name)):
             layer = re.search(r"\blayers?\.(\d+)\.", name)
-            if not layer or int(layer[1]) < depth:
+            if not layer or int(layer[1]) < num_layers:
                 raise SetupError(
                     f"{self.origin} has the weight {name}, which umekomi doesn't run, so its vectors might not be "
                     "its authors'; to serve the encoder without it, load it with transformers' AutoModel and save that"
                 )
-            if not self._is_cut_short:
-                raise SetupError(
-                    f"{self.origin} has the weight {name}, beyond the {depth} layers of its configuration; {_MISMATCH}"
-                )
+            if not self._has_fewer_layers:
+                where = f"beyond the {num_layers} layers of its configuration"
+                raise SetupError(f"{self.origin} has the weight {name}, {where}; {_MISMATCH}")
 
-    def missing(self, names: Iterable[str]) -> SetupError:
+    def missing_error(self, names: Iterable[str]) -> SetupError:
         return SetupError(f"{self.origin} lacks the weight {', '.join(sorted(names)[:5])}; {_MISMATCH}")
 
-    def misshapen(self, name: str, found: Iterable[int], expected: Iterable[int]) -> SetupError:
+    def wrong_shape_error(self, name: str, found: Iterable[int], expected: Iterable[int]) -> SetupError:
         shapes = f"has shape {list(found)}, not {list(expected)}"
         return SetupError(f"the weight {name} of {self.origin} {shapes}; {_MISMATCH}")
 
     def digest(self) -> bytes:
-        """The same for the same numbers, whatever the file's format."""
+        """It depends on the names and the numbers alone, and not on the file's format."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self._tensors.items()):
             digest.update(name.encode())
@@ -85,7 +85,7 @@ class Weights:
         return digest.digest()
 
 
-def _plain(name: str) -> str:
+def _standard_name(name: str) -> str:
     stem, dot, last = _PREFIX.sub("", name).rpartition(".")
     return stem + dot + _OLD_NAMES.get(last, last)
 

@@ -1,112 +1,138 @@
-"""A request's options, settled against a model's card. The tokenizers and the model both follow the result."""
+"""A plan says what one kind of request, with its options, needs from each stage of the server.
+
+The front process, the tokenizers and the model workers each make the same plan from a request's options, and ask it
+what to do. So none of them knows one kind of output from another.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import itertools
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from umekomi_server.spec.model_spec import ModelSpec, with_pooling
+import msgpack
+import numpy as np
+
+from umekomi_server.outputs.groups import Groups, group_by_window
+from umekomi_server.spec.model_spec import ModelSpec
+from umekomi_server.spec.text_options import TextOptions
+from umekomi_server.spec.tokens import ID_MASK, TOKEN_BYTES, WINDOW_START, TokenizedChunk, as_array, cut_into_pieces
 from umekomi_shared.errors import InputError, LimitError
 from umekomi_shared.options import Options
+from umekomi_shared.texts import Text
 
-# An encoder's outputs beside its layers. They have a row for each window, where a layer has one for each token.
-POOLER, LOGITS = -1, -2
+if TYPE_CHECKING:
+    from torch import Tensor
 
-_STRATEGIES = {
-    "REDUCE_MEAN": ("all", ("mean",)),
-    "REDUCE_MAX": ("all", ("max",)),
-    "REDUCE_MEAN_MAX": ("all", ("mean", "max")),
-    "CLS_TOKEN": ("first", ("mean",)),
-    "SEP_TOKEN": ("last", ("mean",)),
-    "CLS_POOLED": ("head", ("mean",)),
-    "NONE": ("tokens", ("mean",)),
-}
+    from umekomi_server.model.model import Model
+    from umekomi_server.text.tokenizer import Tokenizer
+
+Reduction = Literal["mean", "max"]
 
 
-@dataclass(frozen=True, eq=False)
+class EncodedTexts(NamedTuple):
+    tokens: list[bytes]  # of each text
+    details: list[Any] | None = None  # of each text, for the client; any value that msgpack can pack
+
+
 class Plan:
-    options: Options
-    prompt: str
-    known_prompts: tuple[str, ...] = ()  # Where `prompt` is only the default, a text may bring one of these instead.
-    layers: tuple[int, ...] = ()  # counted from 0, or POOLER or LOGITS
-    rows: str = ""  # what a row is pooled from: all, first or last of a text's tokens; its head; tokens; words
-    reductions: tuple[str, ...] = ("mean",)
-    dense: bool = False
-    normalize: bool = False
-    width: int = 0  # of a row of the reply
-    pooled_width: int = 0  # of a row before it is merged and cut to its dimensions
-    share: float = 1.0  # of the model's layers that must run
+    """The constructor of a subclass raises an InputError if the model can't do what the options ask."""
 
-    @property
-    def one_row_per_text(self) -> bool:
-        return self.rows not in ("tokens", "words")
+    layers: tuple[int, ...] = ()  # to pool from: layer numbers counted from 0, or one `Head`
+    reductions: tuple[Reduction, ...] = ("mean",)  # The result of each is concatenated.
+    one_row_per_text = True
+    merges_windows = True  # whether one row of the reply may be pooled from several windows
+    pooled_width = 0  # of a row as it is pooled
+    width = 0  # of a row of the reply
+
+    def __init__(self, spec: ModelSpec, options: Options) -> None:
+        self.spec, self.options = spec, options
+        self.text_options = TextOptions(
+            prompt=_chosen_prompt(spec, options),
+            known_prompts=_known_prompts(spec, options),
+            is_tokenized=options.is_tokenized,
+            overflow=options.overflow,
+            pool_special_tokens=options.special_tokens,
+        )
+
+    # In the front process.
 
     def reply_bytes(self, rows: int) -> int:
-        """At their largest, which is how they are held until a long text's last piece is done."""
+        """The most that so many rows take. Until a long text's last piece is done, they are held as pooled."""
         return 4 * rows * max(self.width, self.pooled_width)
 
+    def estimate_bytes(self, text_bytes: int, text_count: int) -> int:
+        """The most memory that a chunk is likely to hold, guessed before it is tokenized."""
+        # A Japanese character is three bytes and at most one token, and each text gets two special tokens.
+        rows = text_count if self.one_row_per_text else 2 * text_count + text_bytes // 3
+        return TOKEN_BYTES * text_bytes + self.reply_bytes(rows)
 
-def planner(spec: ModelSpec) -> Callable[[bytes], Plan]:
-    """From packed options to their recipe. Equal bytes give the same object."""
-    return functools.lru_cache(256)(lambda packed: _settle(spec, Options.unpack(packed)))
+    @property
+    def layer_fraction(self) -> float:
+        """The share of the model's layers that must run. A head needs them all."""
+        return (max(self.layers) + 1) / self.spec.num_layers if self.layers and min(self.layers) >= 0 else 1.0
+
+    # In a tokenizer.
+
+    def tokenize(self, tokenizer: Tokenizer, chunks: list[list[Any]], piece_tokens: int) -> list[TokenizedChunk]:
+        """Several chunks at once are faster than each alone. An error's index counts through all their texts."""
+        texts = tokenizer.checked(list(itertools.chain(*chunks)), self.options.is_tokenized)
+        tokens, details = self.encode_texts(tokenizer, texts)
+        return [
+            self._as_chunk(tokenizer, tokens[start:end], details and details[start:end], piece_tokens)
+            for start, end in itertools.pairwise(itertools.accumulate(map(len, chunks), initial=0))
+        ]
+
+    def encode_texts(self, tokenizer: Tokenizer, texts: list[Text]) -> EncodedTexts:
+        return EncodedTexts(tokenizer.encode(texts, self.text_options))
+
+    def pack_details(self, details: list[Any] | None) -> bytes:
+        return b"" if details is None else msgpack.packb(details)
+
+    def count_rows(self, tokens: np.ndarray) -> int:
+        """How many rows the tokens give, before those of each text's windows are merged."""
+        return int(np.count_nonzero(tokens & WINDOW_START))
+
+    def _as_chunk(
+        self, tokenizer: Tokenizer, texts: list[bytes], details: list[Any] | None, piece_tokens: int
+    ) -> TokenizedChunk:
+        tokens, packed_details = as_array(b"".join(texts)), self.pack_details(details)
+        rows = self.count_rows(tokens)
+        check_reply_size(self.reply_bytes(rows) + len(packed_details), tokenizer.settings.max_reply_bytes)
+        return TokenizedChunk(
+            pieces=cut_into_pieces(texts, piece_tokens, self.merges_windows) if self.layers else [],
+            details=packed_details,
+            row_count=rows,
+            token_count=len(tokens),
+            unknown_count=int(np.count_nonzero(tokens & ID_MASK == tokenizer.unknown_id)),
+            window_count=int(np.count_nonzero(tokens & WINDOW_START)),
+        )
+
+    # In a model worker.
+
+    def groups(self, tokens: np.ndarray) -> Groups:
+        """Which tokens are pooled into each row."""
+        return group_by_window(tokens)
+
+    def after_pooling(self, rows: Tensor) -> Tensor:
+        """A step on the device, before the rows of each text's windows are merged."""
+        return rows
+
+    def after_merging(self, rows: np.ndarray, model: Model) -> np.ndarray:
+        """The last step, which gives the rows of the reply."""
+        return rows
+
+    def answer_without_layers(self, tokens: np.ndarray, model: Model) -> bytes:
+        """The reply to a piece, for a plan that makes pieces but has no `layers`."""
+        raise NotImplementedError
 
 
-def check_reply(size: int, limit: int, index: int | None = 0) -> None:
+def check_reply_size(size: int, limit: int, index: int | None = 0) -> None:
     if size > limit:
         subject = "the reply would have" if index is None else "begins a reply of"
         raise LimitError(f"{subject} {size:,} bytes; the limit is {limit:,} (--max-reply-bytes)", index)
 
 
-def _settle(spec: ModelSpec, options: Options) -> Plan:
-    plan = Plan(options, _prompt(spec, options))
-    if spec.default_prompt and options.prompt is None and options.prompt_name is None:
-        known = (prompt for _, prompt in spec.prompts if prompt.strip())
-        plan = replace(plan, known_prompts=tuple(sorted(known, key=len, reverse=True)))
-    if options.method == "tokenize":
-        return plan
-    if options.method == "neighbors":
-        if not spec.is_static:
-            raise InputError("neighbors needs word vectors; serve a word2vec file")
-        return plan
-    if options.method in ("classify", "rerank"):
-        if not spec.labels:
-            raise InputError(
-                f"this model has no classification head, so it can't {options.method}; "
-                "serve a sequence-classification model, or make one with `umekomi-server train`"
-            )
-        reductions = ("max",) if options.method == "rerank" else ("mean",)
-        return replace(plan, layers=(LOGITS,), rows="head", reductions=reductions, width=len(spec.labels))
-    if not options.method.startswith("encode"):
-        raise InputError("there is no such method")
-    return _with_vectors(plan, spec, options)
-
-
-def _with_vectors(plan: Plan, spec: ModelSpec, options: Options) -> Plan:
-    by_word = options.method == "encode_words"
-    spec = with_pooling(spec, replace(options, pooling_strategy="NONE") if by_word else options)
-    rows, reductions = ("words", ("mean",)) if by_word else _STRATEGIES[spec.strategy]
-    if spec.is_static and rows in ("first", "last", "head"):
-        raise InputError(f"word vectors have no {spec.strategy}; use REDUCE_MEAN, REDUCE_MAX or REDUCE_MEAN_MAX")
-    layers = (POOLER,) if rows == "head" else tuple(layer % spec.num_layers for layer in spec.layers)
-    pooled_width = spec.hidden_size * len(reductions) * (1 if options.layer_weights else len(layers))
-    width = spec.dense_width or pooled_width
-    if options.dimensions and options.dimensions > width:
-        raise InputError(f"dimensions is {options.dimensions}, but these vectors have only {width}")
-    return replace(
-        plan,
-        layers=layers,
-        rows=rows,
-        reductions=reductions,
-        dense=bool(spec.dense),
-        normalize=spec.normalize if options.normalize is None else options.normalize,
-        width=min(width, options.dimensions or spec.dimensions or width),
-        pooled_width=pooled_width,
-        share=1.0 if rows == "head" else (max(layers) + 1) / spec.num_layers,
-    )
-
-
-def _prompt(spec: ModelSpec, options: Options) -> str:
+def _chosen_prompt(spec: ModelSpec, options: Options) -> str:
     if options.prompt_name is None:
         return spec.default_prompt if options.prompt is None else options.prompt
     prompts = dict(spec.prompts)
@@ -114,3 +140,9 @@ def _prompt(spec: ModelSpec, options: Options) -> str:
         known = f"its prompts are {', '.join(prompts)}" if prompts else "it has none, so pass the text as prompt="
         raise InputError(f"this model has no prompt named {options.prompt_name[:40]!r}; {known}")
     return prompts[options.prompt_name]
+
+
+def _known_prompts(spec: ModelSpec, options: Options) -> tuple[str, ...]:
+    if not spec.default_prompt or options.prompt is not None or options.prompt_name is not None:
+        return ()
+    return tuple(sorted((prompt for _, prompt in spec.prompts if prompt.strip()), key=len, reverse=True))

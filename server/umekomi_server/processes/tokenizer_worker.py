@@ -7,12 +7,11 @@ from typing import Any
 
 import msgpack
 
-from umekomi_server.outputs.plan import Plan, planner
+from umekomi_server.outputs.plan import Plan
+from umekomi_server.pipeline import ModelInfo, Pipeline
 from umekomi_server.processes.channel import AT, Channel
 from umekomi_server.processes.child import receive_setup
-from umekomi_server.spec.files import ModelFiles
-from umekomi_server.spec.model_spec import read_spec
-from umekomi_server.spec.tokens import Tokenized
+from umekomi_server.spec.tokens import TokenizedChunk
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared.errors import InputError, LimitError, UmekomiError
 from umekomi_shared.texts import TOO_DEEP
@@ -20,23 +19,15 @@ from umekomi_shared.texts import TOO_DEEP
 
 def run(channel: Channel) -> None:
     settings, path, from_model = receive_setup(channel)
-    files = ModelFiles(settings.model, path)
-    spec = read_spec(files, settings)
-    tokenizer = Tokenizer(files, spec, settings, from_model and msgpack.unpackb(from_model))
-    plan_of = planner(spec)
-    del files, from_model
+    pipeline = Pipeline(settings, path)
+    tokenizer, info = pipeline.load_tokenizer(from_model and ModelInfo(*from_model))
+    plan_of = pipeline.plan_of
+    del pipeline, from_model
     gc.freeze()
-    channel.say_ready(
-        {
-            "digest": tokenizer.digest,
-            "handover": (tokenizer.sample, tokenizer.vocabulary_size),
-            "segmenter": tokenizer.segmenter,
-            "normalization": tokenizer.normalization,
-        }
-    )
+    channel.say_ready({"digest": info.digest, "handover": info, "segmenter": info.segmenter})
     while True:
         is_suspect, piece_tokens, chunks = channel.receive()
-        restarts = tokenizer.restarts
+        restarts = tokenizer.segmenter_restarts
         results: list[Any] = [read_texts(body, rows) for _, rows, body in chunks]
         sharing: dict[bytes, list[int]] = {}
         for at, (options, _, _) in enumerate(chunks):
@@ -48,7 +39,7 @@ def run(channel: Channel) -> None:
                 _try_each_text(channel, tokenizer, texts[0], plan)
             for at, result in zip(members, _tokenized(tokenizer, texts, plan, piece_tokens)):
                 results[at] = result
-        channel.say_done(results, tokenizer.restarts - restarts)
+        channel.say_done(results, tokenizer.segmenter_restarts - restarts)
 
 
 def read_texts(body: bytes, rows: int) -> list[Any] | UmekomiError:
@@ -63,9 +54,9 @@ def read_texts(body: bytes, rows: int) -> list[Any] | UmekomiError:
 
 def _tokenized(
     tokenizer: Tokenizer, chunks: list[Any], plan: Plan, piece_tokens: int
-) -> list[Tokenized | UmekomiError]:
+) -> list[TokenizedChunk | UmekomiError]:
     try:
-        return [*tokenizer.tokenize(chunks, plan, piece_tokens)]
+        return [*plan.tokenize(tokenizer, chunks, piece_tokens)]
     except UmekomiError as error:
         if len(chunks) == 1:
             return [error]

@@ -10,9 +10,7 @@ _OVERHEAD = 1024
 
 def estimate(body: int, rows: int, plan: Plan) -> int:
     """The most that a chunk is likely to hold at any time: its text, its tokens, and its reply."""
-    if plan.options.method == "tokenize":
-        return _OVERHEAD + 32 * body
-    return _OVERHEAD + 4 * body + plan.reply_bytes(rows if plan.one_row_per_text else 2 * rows + body // 3)
+    return _OVERHEAD + plan.estimate_bytes(body, rows)
 
 
 class Ledger:

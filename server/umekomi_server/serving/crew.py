@@ -7,6 +7,7 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
+from umekomi_server.pipeline import Pipeline, TokenizerInfo
 from umekomi_server.processes import channel
 from umekomi_server.processes.child import setup_message
 from umekomi_server.processes.machine import tokenizers_for, usable_cores
@@ -16,8 +17,6 @@ from umekomi_server.serving.scheduler import PendingChunk, Scheduler
 from umekomi_server.serving.stats import Stats
 from umekomi_server.settings import Settings
 from umekomi_server.spec import fingerprint as identity
-from umekomi_server.spec.files import ModelFiles
-from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_shared.errors import SetupError
 
 _MODULES = {
@@ -33,14 +32,13 @@ class Crew:
     def __init__(
         self,
         settings: Settings,
-        files: ModelFiles,
-        spec: ModelSpec,
+        pipeline: Pipeline,
         selector: selectors.BaseSelector,
         scheduler: Scheduler,
         stats: Stats,
         on_sized: Callable[[PendingChunk, int], None],
     ) -> None:
-        self._settings, self._files, self._spec = settings, files, spec
+        self._settings, self._pipeline = settings, pipeline
         self._supervisor = Supervisor(selector, self._heard, self._died)
         self.dispatcher = Dispatcher(scheduler, self._supervisor, stats, settings.stuck_seconds, on_sized)
         self.workers = self._supervisor.workers
@@ -95,7 +93,7 @@ class Crew:
         scheme, stages = self._facts.get("tokenizer", {}), (self.dispatcher.tokenizers, self.dispatcher.models)
         models = self.dispatcher.models
         return {
-            **identity.describe(self._files, self._spec, scheme.get("segmenter", ""), scheme.get("normalization", "")),
+            **self._pipeline.describe(TokenizerInfo(*scheme["handover"]) if scheme else None),
             "fingerprint": self.fingerprint,
             "device": ",".join(self._devices),
             "precision": ", ".join(dict.fromkeys(worker.facts.get("precision", "") for worker in models)),
@@ -131,14 +129,14 @@ class Crew:
         if worker in self.gateways:
             return (*self._gateway_setup, self.gateway_prefix, worker.facts.get("ports"))
         # Word vectors bring the vocabulary. A transformer checks itself on the tokenizer's sample.
-        giver = "model" if self._spec.is_static else "tokenizer"
+        giver = "model" if not self._pipeline.is_transformer else "tokenizer"
         if (worker.role != giver and giver not in self._facts) or (worker.role == "model" and not worker.device):
             return None
         handover = None if worker.role == giver else self._facts[giver]["handover"]
         if worker.role == "tokenizer":
-            return self._files.path, handover
+            return self._pipeline.files.path, handover
         threads = max(1, usable_cores() // self._devices.count("cpu")) if worker.device == "cpu" else 1
-        return self._files.path, handover, worker.device, threads
+        return self._pipeline.files.path, handover, worker.device, threads
 
     def _heard(self, worker: Worker, kind: int, content: Any) -> None:
         if kind == channel.DONE:
@@ -153,7 +151,7 @@ class Crew:
         self._brief()
 
     def _place_models(self, gpus: int) -> None:
-        asked = "cpu" if self._spec.is_static else self._settings.device
+        asked = "cpu" if not self._pipeline.is_transformer else self._settings.device
         found = [f"cuda:{number}" for number in range(gpus)] or ["cpu"]
         self._devices = found if asked == "auto" else asked.split(",")
         for _ in self._devices[1:]:
@@ -181,7 +179,7 @@ class Crew:
         self._fill_tokenizers()
         if not self.fingerprint and all(worker.is_ready for worker in self.workers):
             digests = (self._facts[role]["digest"] for role in ("tokenizer", "model"))
-            self.fingerprint = identity.fingerprint(self._spec, *digests)
+            self.fingerprint = identity.fingerprint(self._pipeline.spec, *digests)
 
     def _died(self, worker: Worker) -> None:
         if not self.fingerprint:

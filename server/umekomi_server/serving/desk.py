@@ -8,7 +8,8 @@ from typing import Any
 
 import msgpack
 
-from umekomi_server.outputs.plan import check_reply, planner
+from umekomi_server.outputs import planner
+from umekomi_server.outputs.plan import check_reply_size
 from umekomi_server.serving.access import Key
 from umekomi_server.serving.admission import Ledger, estimate
 from umekomi_server.serving.router import Router
@@ -18,7 +19,7 @@ from umekomi_server.settings import Settings
 from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_shared import messages
 from umekomi_shared.errors import LimitError, ProtocolError, ServerError, UmekomiError
-from umekomi_shared.messages import Reply, Request, ServerConfig
+from umekomi_shared.messages import Reply, ReplyKind, Request, RequestKind, ServerConfig
 
 
 class Desk:
@@ -48,13 +49,13 @@ class Desk:
             try:
                 request = messages.read_request(frame)
                 id = request.id
-                if request.kind == messages.WORK:
+                if request.kind == RequestKind.WORK:
                     self._consider(client, request, len(frame))
                 else:
                     self._attend(client, request)
             except UmekomiError as error:
                 self._stats.totals["malformed" if isinstance(error, ProtocolError) else "errors"] += 1
-                self._say(client, messages.ERROR, id, error.pack())
+                self._say(client, ReplyKind.ERROR, id, error.pack())
 
     def reply(self) -> None:
         finished, self._scheduler.finished = self._scheduler.finished, []
@@ -64,7 +65,10 @@ class Desk:
                 continue
             if chunk.error:
                 totals["errors"] += 1
-                reply, frames = Reply(messages.ERROR, chunk.id, self.fingerprint, msgpack.packb(chunk.error.pack())), []
+                reply, frames = (
+                    Reply(ReplyKind.ERROR, chunk.id, self.fingerprint, msgpack.packb(chunk.error.pack())),
+                    [],
+                )
             else:
                 totals["requests"] += 1
                 totals["texts"] += chunk.rows
@@ -72,7 +76,7 @@ class Desk:
                 totals["latency_seconds"] += now - chunk.arrived
                 self._stats.latencies.append(now - chunk.arrived)
                 reply = Reply(
-                    messages.ANSWER, chunk.id, self.fingerprint, chunk.details, chunk.tokens, chunk.plan.width
+                    ReplyKind.ANSWER, chunk.id, self.fingerprint, chunk.details, chunk.tokens, chunk.plan.width
                 )
                 frames = chunk.frames
             chunk.frames, chunk.details = [], b""
@@ -85,7 +89,7 @@ class Desk:
                 for chunk in chunks.values():
                     self._scheduler.fail(chunk, ServerError(self.outage))
             elif now - next(iter(chunks.values())).arrived > 0.1 and not self.router.is_blocked(client):
-                self._say(client, messages.PROBE, 0)
+                self._say(client, ReplyKind.PROBE, 0)
 
     def resize(self, chunk: PendingChunk, size: int) -> None:
         self.ledger.charge(chunk, size + 1024)
@@ -98,7 +102,7 @@ class Desk:
         if rows > len(body) or id in self.open.get(client, ()):
             raise ProtocolError("the client sent a wrong count of texts, or an id that is in use")
         if plan.one_row_per_text:
-            check_reply(plan.reply_bytes(rows), limits.max_reply_bytes)
+            check_reply_size(plan.reply_bytes(rows), limits.max_reply_bytes)
         if self.outage:
             raise ServerError(self.outage)
         chunk = PendingChunk(client, id, caller, options, rows, plan, time.monotonic())
@@ -109,17 +113,17 @@ class Desk:
             self._scheduler.add(chunk, body)
         else:
             self._stats.totals["turned_away"] += 1
-            self._say(client, messages.BUSY, id)
+            self._say(client, ReplyKind.BUSY, id)
 
     def _attend(self, client: bytes, request: Request) -> None:
-        if request.kind == messages.PING:
+        if request.kind == RequestKind.PING:
             held = self.open.get(client, ())
             lost = [id for id in messages.read_ids(request.body) if id not in held]
-            self._say(client, messages.PONG, request.id, (self.config, lost))
-        elif request.kind == messages.CANCEL:
+            self._say(client, ReplyKind.PONG, request.id, (self.config, lost))
+        elif request.kind == RequestKind.CANCEL:
             self._drop(client, messages.read_ids(request.body))
-        elif request.kind == messages.STATUS:
-            self._say(client, messages.ANSWER, request.id, self._status())
+        elif request.kind == RequestKind.STATUS:
+            self._say(client, ReplyKind.ANSWER, request.id, self._status())
         else:
             raise ProtocolError("the client sent a request of an unknown kind")
 

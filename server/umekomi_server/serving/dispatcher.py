@@ -149,6 +149,6 @@ class Dispatcher:
         """A batch too small to fill the device says little of its speed, unless even that one took too long."""
         pace, tokens = pace_of(worker), sum([task.cost for task in tasks])
         if not tasks[0].crashes and (tokens >= worker.budget / 4 or seconds > pace.seconds):
-            full_depth = sum([task.cost * task.chunk.plan.share for task in tasks])
+            full_depth = sum([task.cost * task.chunk.plan.layer_fraction for task in tasks])
             fitting = min(2 * worker.budget, full_depth * pace.seconds / seconds)
             worker.budget = min(pace.most_tokens, max(pace.first_budget / 4, 0.7 * worker.budget + 0.3 * fitting))

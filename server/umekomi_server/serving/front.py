@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from umekomi_server.pipeline import Pipeline
 from umekomi_server.processes.channel import WATCH_SECONDS, Channel
 from umekomi_server.processes.child import log, receive_setup
 from umekomi_server.processes.machine import usable_cores
@@ -20,8 +21,6 @@ from umekomi_server.serving.desk import Desk
 from umekomi_server.serving.scheduler import COMPUTE, TOKENIZE, Scheduler
 from umekomi_server.serving.stats import Stats
 from umekomi_server.settings import Settings
-from umekomi_server.spec.files import ModelFiles
-from umekomi_server.spec.model_spec import read_spec
 from umekomi_shared.addresses import Address
 
 _TICK = 0.1
@@ -32,11 +31,10 @@ class Front:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.key = Key.load(settings.key_file) if settings.needs_key else None
-        files = ModelFiles.find(settings.model, settings.revision)
-        spec = read_spec(files, settings)
+        pipeline = Pipeline(settings)
         self._scheduler, self._stats, self._selector = Scheduler(), Stats(), selectors.DefaultSelector()
-        self._desk = desk = Desk(settings, spec, self.key, self._scheduler, self._stats, self.status)
-        self._crew = Crew(settings, files, spec, self._selector, self._scheduler, self._stats, desk.resize)
+        self._desk = desk = Desk(settings, pipeline.spec, self.key, self._scheduler, self._stats, self.status)
+        self._crew = Crew(settings, pipeline, self._selector, self._scheduler, self._stats, desk.resize)
         own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.address = Address(own_host, desk.router.port, self.key.for_clients if self.key else b"")
         self._stop_by: float | None = None
@@ -83,7 +81,7 @@ class Front:
     def _open(self) -> None:
         desk, dispatcher = self._desk, self._crew.dispatcher
         gpus = sum(worker.device != "cpu" for worker in dispatcher.models)
-        desk.config = desk.config._replace(window=2 * len(dispatcher.tokenizers) + 32 * gpus + 6)
+        desk.config = desk.config._replace(chunks_in_flight=2 * len(dispatcher.tokenizers) + 32 * gpus + 6)
         self._is_watchful = gpus > 0 and usable_cores() >= 8
         desk.fingerprint, desk.admits = self._crew.fingerprint, ""
         gc.freeze()

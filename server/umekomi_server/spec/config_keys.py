@@ -34,7 +34,7 @@ def is_harmless(key: str) -> bool:
     return bool(_HARMLESS.fullmatch(key))
 
 
-def deciding(config: dict[str, Any]) -> dict[str, Any]:
+def significant_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that decide the vectors, beside the weights."""
     kind = config["model_type"]
     return {

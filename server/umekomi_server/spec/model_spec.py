@@ -1,7 +1,8 @@
-"""What a model's small files say of it: its shape, its length, and the pooling that its authors meant."""
+"""What a model's configuration files say of it: its shape, its length, and the pooling that its authors meant."""
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,38 +15,63 @@ from umekomi_shared.errors import InputError, SetupError
 from umekomi_shared.options import Options
 
 
+class Head(enum.IntEnum):
+    """An encoder's outputs beside its layers. A head gives a row for each window, and a layer one for each token.
+
+    The values are negative, so that heads and layer numbers can be keys of the same dict.
+    """
+
+    POOLER = -1
+    CLASSIFIER = -2
+
+
+class ModelFormat(enum.Enum):
+    TRANSFORMER = enum.auto()  # as transformers or sentence-transformers saves it
+    WORD2VEC = enum.auto()
+
+
+class Scoring(enum.Enum):
+    """How a classifier's logits become scores. The values go into the fingerprint."""
+
+    NONE = ""  # The model has no classifier.
+    SOFTMAX = "softmax"
+    SIGMOID = "sigmoid"
+    REGRESSION = "regression"
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     num_layers: int
     hidden_size: int
-    max_length: int
+    max_length: int  # of a window, in tokens
+    format: ModelFormat = ModelFormat.TRANSFORMER
+    has_special_tokens: bool = True  # whether [CLS] and [SEP] have vectors
+    has_unknown_token: bool = True  # If not, a word outside the vocabulary is left out of the pooling.
+    # The default pooling, and the steps that follow it.
     layers: tuple[int, ...] = (-2,)
     strategy: str = "REDUCE_MEAN"
-    dense: tuple[str, ...] = ()  # the folders of the dense layers that follow the default pooling
+    dense: tuple[str, ...] = ()  # the folder of each dense layer
     dense_width: int | None = None
     normalize: bool = False
     dimensions: int | None = None
-    prompts: tuple[tuple[str, str], ...] = ()
+    # How a text is read.
+    prompts: tuple[tuple[str, str], ...] = ()  # the name and the text of each
     default_prompt: str = ""
     pool_prompt: bool = True
     lower_case: bool = False
+    # The classifier, if there is one.
     labels: tuple[str, ...] = ()
-    scoring: str = ""  # softmax, sigmoid or regression, where there is a head
-    is_static: bool = False
+    scoring: Scoring = Scoring.NONE
 
 
 def read_spec(files: ModelFiles, settings: ModelSettings) -> ModelSpec:
     try:
-        spec = _word2vec_spec(files) if files.is_word2vec else _transformer_spec(files, settings.max_seq_len)
+        spec = _word2vec_spec(files, settings) if files.is_word2vec else _transformer_spec(files, settings.max_seq_len)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise SetupError(
             f"the configuration of {files.name} lacks or misstates {error}; "
             "umekomi runs BERT-like encoders, with their files as transformers saves them"
         ) from error
-    if spec.is_static and settings.segmenter == "auto":
-        raise SetupError(
-            f"{files.name} is a word2vec file, which doesn't say how its words were cut; {CHOOSE_A_SEGMENTER}"
-        )
     try:
         given = {"pooling_layer": settings.pooling_layer, "pooling_strategy": settings.pooling_strategy}
         return with_pooling(spec, Options.checked("encode", given))
@@ -54,7 +80,7 @@ def read_spec(files: ModelFiles, settings: ModelSettings) -> ModelSpec:
 
 
 def with_pooling(spec: ModelSpec, options: Options) -> ModelSpec:
-    """Choosing a layer or a strategy bypasses the modules that follow a model's own pooling."""
+    """The spec under a chosen layer or strategy. Either choice turns off the steps that follow the default pooling."""
     if options.pooling_layer or options.pooling_strategy:
         layers, strategy = options.pooling_layer or spec.layers, options.pooling_strategy or spec.strategy
         spec = replace(spec, layers=layers, strategy=strategy)
@@ -73,7 +99,7 @@ def with_pooling(spec: ModelSpec, options: Options) -> ModelSpec:
     return spec
 
 
-def _word2vec_spec(files: ModelFiles) -> ModelSpec:
+def _word2vec_spec(files: ModelFiles, settings: ModelSettings) -> ModelSpec:
     from smart_open import open as open_compressed
 
     try:
@@ -84,7 +110,12 @@ def _word2vec_spec(files: ModelFiles) -> ModelSpec:
             f"{files.name} is not a word2vec file, whose first line is the number of words and their width; "
             "for a transformer name its folder, and for fastText its .vec file"
         ) from None
-    return ModelSpec(num_layers=1, hidden_size=width, max_length=2048, layers=(-1,), is_static=True)
+    if settings.segmenter == "auto":
+        raise SetupError(
+            f"{files.name} is a word2vec file, which doesn't say how its words were cut; {CHOOSE_A_SEGMENTER}"
+        )
+    spec = ModelSpec(num_layers=1, hidden_size=width, max_length=2048, format=ModelFormat.WORD2VEC, layers=(-1,))
+    return replace(spec, has_special_tokens=False, has_unknown_token=False)
 
 
 def _transformer_spec(files: ModelFiles, asked_length: int | None) -> ModelSpec:
@@ -99,7 +130,7 @@ def _transformer_spec(files: ModelFiles, asked_length: int | None) -> ModelSpec:
             f"{files.name} is part of a sentence-transformers model, without the modules.json that says how it pools; "
             "copy or download the whole model, and name the folder that holds that file"
         )
-    depth = config.get("n_layers") or config["num_hidden_layers"]
+    num_layers = config.get("n_layers") or config["num_hidden_layers"]
     positions = config["max_position_embeddings"]
     if config["model_type"] in ROBERTAS:
         positions -= config.get("pad_token_id", 1) + 1
@@ -110,25 +141,25 @@ def _transformer_spec(files: ModelFiles, asked_length: int | None) -> ModelSpec:
     lengths = [family.max_length, of_tokenizer if files.has_head else None]
     lengths = [stated_length(files), of_tokenizer, family.max_length] if is_sentence_folder else lengths
     length = asked_length or int(min(next(filter(None, lengths), positions), positions))
-    spec = ModelSpec(depth, config.get("dim") or config["hidden_size"], length)
-    if modules or family.mean_of_last_layer or depth == 1:
+    spec = ModelSpec(num_layers, config.get("dim") or config["hidden_size"], length)
+    if modules or family.mean_of_last_layer or num_layers == 1:
         spec = replace(spec, layers=(-1,), **(modules._asdict() if modules else {}))
-    own = files.json("config_sentence_transformers.json") if is_sentence_folder else {}
-    spec = _with_prompts(spec, own, family, files.has_head)
+    sentence_config = files.json("config_sentence_transformers.json") if is_sentence_folder else {}
+    spec = _with_prompts(spec, sentence_config, family, files.has_head)
     if files.has_head:
         spec = _with_head(spec, config)
     if is_sentence_folder:
         lower_case = bool(files.sentence_config.get("do_lower_case"))
-        spec = replace(spec, dimensions=own.get("truncate_dim"), lower_case=lower_case)
+        spec = replace(spec, dimensions=sentence_config.get("truncate_dim"), lower_case=lower_case)
     return replace(spec, lower_case=files.json(RECORD).get("lower_case", spec.lower_case))
 
 
 def _refuse_other_models(files: ModelFiles) -> None:
-    """Those that their small files give away. `Weights` finds the rest."""
+    """Refuse the models whose configuration shows that umekomi can't run them. `Weights` refuses others later."""
     config = files.config
     classes = " ".join(config.get("architectures") or ())
     is_decoder = any(map(config.get, ("is_encoder_decoder", "is_decoder", "is_causal")))
-    # BERT and its kin attend both ways even under a generating head, unless is_decoder says otherwise.
+    # BERT and RoBERTa attend in both directions even under a text-generating head, unless is_decoder says otherwise.
     generates = ("ForCausalLM" in classes or "LMHead" in classes) and config["model_type"] not in ("bert", *ROBERTAS)
     if "auto_map" in config:
         cause = "needs code of its own (auto_map in config.json), and umekomi runs none; choose another model"
@@ -145,20 +176,22 @@ def _refuse_other_models(files: ModelFiles) -> None:
     raise SetupError(f"{files.name} {cause}")
 
 
-def _with_prompts(spec: ModelSpec, own: dict[str, Any], family: Family, has_head: bool) -> ModelSpec:
-    """The folder's own, filled in from its family's."""
-    stated = own.get("prompts") or {}
+def _with_prompts(spec: ModelSpec, sentence_config: dict[str, Any], family: Family, has_head: bool) -> ModelSpec:
+    """Add the prompts that the folder states, and those of its family that it lacks."""
+    stated = sentence_config.get("prompts") or {}
     if set(filter(None, stated.values())) - {prompt for _, prompt in family.prompts}:
         family = Family()  # It was trained further, with prompts of its own.
     prompts = dict.fromkeys(stated, "") | dict(family.prompts) | {name: text for name, text in stated.items() if text}
-    # A classifier that was made from such a model has learnt whatever its own maker gave it.
-    default = own.get("default_prompt_name") or (None if has_head else family.default_prompt_name)
+    # A classifier gets no default from its family, as it may have been trained without that prompt.
+    default = sentence_config.get("default_prompt_name") or (None if has_head else family.default_prompt_name)
     return replace(spec, prompts=tuple(prompts.items()), default_prompt=prompts[default] if default else "")
 
 
 def _with_head(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
     names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
     labels = tuple(str(names[str(n)]) for n in range(len(names)))
-    problems = {"regression": "regression", "multi_label_classification": "sigmoid"}
-    scoring = problems.get(config.get("problem_type") or "", "regression" if len(labels) == 1 else "softmax")
+    problems = {"regression": Scoring.REGRESSION, "multi_label_classification": Scoring.SIGMOID}
+    scoring = problems.get(
+        config.get("problem_type") or "", Scoring.REGRESSION if len(labels) == 1 else Scoring.SOFTMAX
+    )
     return replace(spec, labels=labels, scoring=scoring)

@@ -1,45 +1,46 @@
-"""What passes from the tokenizers to the model: int32 tokens laid end to end, each an id and a few flags.
+"""The form in which tokens pass from a tokenizer to a model.
 
-The flags carry all the structure, so joining two runs of tokens is joining their bytes.
+A token is an int32: its id in the low bits, and flags above them. The flags mark where texts, windows and words begin,
+so any two runs of tokens can be joined by joining their bytes.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from umekomi_shared.texts import runs
 
-ID = (1 << 26) - 1
-TEXT = 1 << 26  # begins a text
-WINDOW = 1 << 27  # begins what the model reads as one sequence
-WORD = 1 << 28  # begins a word
-SECOND = 1 << 29  # lies in the second half of a pair
-SKIP = 1 << 30  # is left out of the pooling
+TOKEN_BYTES = 4
+ID_MASK = (1 << 26) - 1
+TEXT_START = 1 << 26
+WINDOW_START = 1 << 27  # A window is what the model reads as one sequence. A long text has several.
+WORD_START = 1 << 28
+SECOND_SEGMENT = 1 << 29  # The token is in the second text of a pair.
+NOT_POOLED = 1 << 30  # The model reads the token, but pooling leaves it out.
 
-# A word2vec model's ids begin with these, and its own words follow.
+# Word vectors are given these ids first, so that their texts have the same form as BERT's. Their own words follow.
 WORD_VECTOR_SPECIALS = ("[CLS]", "[UNK]", "[SEP]")
 
 
 class Piece(NamedTuple):
-    """Whole texts, or some whole windows of one long text."""
+    """The unit of work for a model: the tokens of whole texts, or of some whole windows of one long text."""
 
     tokens: bytes
-    first: int  # the place of its first text in the chunk
-    partial: bool = False  # its rows must be merged with those of the text's other pieces
+    first_text: int  # the index in the chunk of its first text
+    is_partial: bool = False  # Its rows must be merged with those of the same text's other pieces.
 
 
-class Tokenized(NamedTuple):
-    """A chunk, ready for the model."""
-
-    pieces: list[Piece]
-    details: bytes  # for the client: what it needs beside the array
-    rows: int  # before windows are merged
-    tokens: int
-    unknown: int
-    windows: int
+class TokenizedChunk(NamedTuple):
+    pieces: Sequence[Piece]
+    details: bytes  # msgpack for the client: what the reply holds beside its array, such as words
+    row_count: int  # before the rows of each text's windows are merged
+    token_count: int
+    unknown_count: int
+    window_count: int
 
 
 def as_array(tokens: bytes) -> np.ndarray:
@@ -52,21 +53,22 @@ def as_bytes(tokens: list[int] | np.ndarray) -> bytes:
 
 def split_at(tokens: bytes, flag: int) -> list[bytes]:
     """Cut before each token that has the flag."""
-    starts = [0, *(4 * np.flatnonzero(as_array(tokens)[1:] & flag) + 4).tolist(), len(tokens)]
+    flagged = 1 + np.flatnonzero(as_array(tokens)[1:] & flag)
+    starts = [0, *(TOKEN_BYTES * flagged).tolist(), len(tokens)]
     return [tokens[start:end] for start, end in itertools.pairwise(starts)]
 
 
-def in_pieces(texts: list[bytes], most_tokens: int, must_merge: bool = True) -> list[Piece]:
-    """Cut between texts, and inside a text that is too long by itself, between its windows."""
-    most, lengths = 4 * most_tokens, list(map(len, texts))
-    if sum(lengths) <= most:
+def cut_into_pieces(texts: list[bytes], max_tokens: int, merges_windows: bool = True) -> list[Piece]:
+    """Cut between texts. A text that is too long by itself is also cut between its windows."""
+    max_bytes, lengths = TOKEN_BYTES * max_tokens, list(map(len, texts))
+    if sum(lengths) <= max_bytes:
         return [Piece(b"".join(texts), 0)] if texts else []
     pieces = []
-    for start, end in runs(lengths, most):
-        if lengths[start] <= most:
+    for start, end in runs(lengths, max_bytes):
+        if lengths[start] <= max_bytes:
             pieces.append(Piece(b"".join(texts[start:end]), start))
         else:
-            windows = split_at(texts[start], WINDOW)
-            parts = [b"".join(windows[low:high]) for low, high in runs(list(map(len, windows)), most)]
-            pieces += [Piece(part, start, must_merge and len(parts) > 1) for part in parts]
+            windows = split_at(texts[start], WINDOW_START)
+            parts = [b"".join(windows[low:high]) for low, high in runs(list(map(len, windows)), max_bytes)]
+            pieces += [Piece(part, start, merges_windows and len(parts) > 1) for part in parts]
     return pieces

@@ -1,4 +1,4 @@
-"""Texts to words and their tokens, by a model's own scheme."""
+"""Cutting texts into words and those into tokens: normalising, the segmenter, and then the subword model."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from umekomi_shared.errors import UmekomiError
 from umekomi_shared.results import Morpheme
 
 T = TypeVar("T")
-# Normalising and MeCab both take quadratic time on some long runs.
+# Longer texts are cut into lines, as normalising and MeCab both take quadratic time on some long runs of characters.
 _LONGEST_LINE = 8192
 
 
@@ -36,6 +36,7 @@ class Analysis(NamedTuple):
     words: list[str]
     spans: list[Span]
     morphemes: list[Morpheme]
+    has_blank_word: bool = False  # A word that was given has no tokens, and is missing here.
 
 
 class Analyzer:
@@ -56,7 +57,7 @@ class Analyzer:
             self.segmenter = WithSpaceWords(self.segmenter)
 
     def tokens(self, texts: list[Any], is_tokenized: bool) -> list[bytes]:
-        """The hot path."""
+        """Return each text's tokens, without special tokens. This is all that most requests need."""
         if is_tokenized:
             return [self.subwords.of_words(self._given_words(words)) for words in texts]
         if self.segmenter is None:
@@ -66,15 +67,15 @@ class Analyzer:
             return list(map(of_words, self.segmenter.words(list(map(self._normalize, texts)))))
         return [b"".join(of_words(words) for _, words in lines) for lines in self._by_line(texts, self.segmenter.words)]
 
-    def analyses(self, texts: list[Any], is_tokenized: bool, with_morphemes: bool) -> list[Analysis]:
-        """The same tokens, with the words and where they lie."""
+    def analyze(self, texts: list[Any], is_tokenized: bool, with_morphemes: bool) -> list[Analysis]:
+        """Return the same tokens as `tokens`, with the words and their spans."""
         if is_tokenized:
             return list(map(self._analyze_given, texts))
         if self.segmenter is None:
             return list(map(self._analyze_raw, texts))
-        analyse: Any = self.segmenter.morphemes if with_morphemes else self.segmenter.words
+        segment: Any = self.segmenter.morphemes if with_morphemes else self.segmenter.words
         analyses = []
-        for text, lines in zip(texts, self._by_line(texts, analyse)):
+        for text, lines in zip(texts, self._by_line(texts, segment)):
             words: list[str] = []
             morphemes: list[Morpheme] = []
             spans, offset = [], 0
@@ -85,7 +86,7 @@ class Analyzer:
                 morphemes += found if with_morphemes else []
                 offset += len(line)
             if not all(map(self.subwords.__getitem__, words)):
-                # A word that the subword step deletes, such as a zero-width space, goes to its neighbour.
+                # A word that the subword step deletes, such as a zero-width space, is covered by its neighbour's span.
                 kept = [at for at, word in enumerate(words) if self.subwords[word]]
                 words, spans = [words[at] for at in kept], covering([spans[at] for at in kept], text)
                 morphemes = [morphemes[at] for at in kept] if with_morphemes else []
@@ -93,13 +94,13 @@ class Analyzer:
         return analyses
 
     def as_words(self, prompt: str) -> list[str]:
-        """A prompt that can stand before given words."""
-        return self.analyses([prompt], False, False)[0].words if self.segmenter else [prompt] * bool(prompt)
+        """The prompt as a list of words, to put before a text that is given as words."""
+        return self.analyze([prompt], False, False)[0].words if self.segmenter else [prompt] * bool(prompt)
 
-    def _by_line(self, texts: list[str], analyse: Callable[[list[str]], list[T]]) -> list[list[tuple[str, T]]]:
+    def _by_line(self, texts: list[str], segment: Callable[[list[str]], list[T]]) -> list[list[tuple[str, T]]]:
         lines = [(index, line) for index, text in enumerate(texts) for line in cut_lines(text, _LONGEST_LINE)]
         try:
-            found = analyse([self._normalize(line) for _, line in lines])
+            found = segment([self._normalize(line) for _, line in lines])
         except UmekomiError as error:
             raise error.at(lines[error.index or 0][0]) from None
         results: list[list[tuple[str, T]]] = [[] for _ in texts]
@@ -122,7 +123,7 @@ class Analyzer:
                 words.append(word)
                 spans.append((start, start + len(typed)))
             start += len(typed) + 1
-        return Analysis(" ".join(given), self.subwords.of_words(words), words, spans, [])
+        return Analysis(" ".join(given), self.subwords.of_words(words), words, spans, [], len(words) < len(given))
 
     def _given_words(self, words: list[str]) -> list[str]:
         if self._has_space_words:

@@ -36,11 +36,14 @@ class Scheme:
     rules: list[Any]  # for the fingerprint: what decides the ids, beside the entries and what a few samples show
 
 
-def read_scheme(files: ModelFiles, spec: ModelSpec, asked: str, static_words: list[str] | None) -> Scheme:
-    if static_words is not None:
-        entries = {word: id for id, word in enumerate([*WORD_VECTOR_SPECIALS, *static_words])}
-        model = hf_tokenizers.HfTokenizer(hf_tokenizers.word_level(entries), entries)
-        return Scheme(asked, vocabulary.normalization_of(entries), model, entries, [])
+def word_vector_scheme(words: list[str], segmenter: str) -> Scheme:
+    entries = {word: id for id, word in enumerate([*WORD_VECTOR_SPECIALS, *words])}
+    model = hf_tokenizers.HfTokenizer(hf_tokenizers.word_level(entries), entries)
+    return Scheme(segmenter, vocabulary.normalization_of(entries), model, entries, [])
+
+
+def read_scheme(files: ModelFiles, spec: ModelSpec, asked: str) -> Scheme:
+    """`asked` is the value of --segmenter."""
     config = files.tokenizer_config
     tokenizer_class = config.get("tokenizer_class") or files.config.get("tokenizer_class")
     is_japanese_class = tokenizer_class == "BertJapaneseTokenizer" or "word_tokenizer_type" in config

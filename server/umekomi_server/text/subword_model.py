@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from umekomi_server.spec.tokens import SECOND
+from umekomi_server.spec.tokens import SECOND_SEGMENT
 from umekomi_server.text.spans import Span
 
 
@@ -29,18 +29,22 @@ class SpecialTokens(NamedTuple):
         single, pair = probe.encode("a"), probe.encode("a", "a")
         first = single.special_tokens_mask.index(0)
         second = pair.special_tokens_mask.index(0, first + 1)
-        framed = [id | (SECOND if segment else 0) for id, segment in zip(pair.ids, pair.type_ids)]
+        framed = [id | (SECOND_SEGMENT if segment else 0) for id, segment in zip(pair.ids, pair.type_ids)]
         head, tail = single.ids[:first], single.ids[first + 1 :]
-        return cls(head, tail, framed[first + 1 : second], framed[second + 1 :], framed[second] & SECOND)
+        return cls(head, tail, framed[first + 1 : second], framed[second + 1 :], framed[second] & SECOND_SEGMENT)
 
     @property
     def are_like_bert(self) -> bool:
         """A pair is framed as [CLS] A [SEP] B [SEP], with B in a segment of its own."""
-        return (self.middle, self.pair_tail, self.second) == (self.tail, [id | SECOND for id in self.tail], SECOND)
+        return (self.middle, self.pair_tail, self.second) == (
+            self.tail,
+            [id | SECOND_SEGMENT for id in self.tail],
+            SECOND_SEGMENT,
+        )
 
     def in_one_segment(self) -> SpecialTokens:
         """For a model that is given no segment ids."""
-        middle, pair_tail = ([id & ~SECOND for id in ids] for ids in (self.middle, self.pair_tail))
+        middle, pair_tail = ([id & ~SECOND_SEGMENT for id in ids] for ids in (self.middle, self.pair_tail))
         return self._replace(middle=middle, pair_tail=pair_tail, second=0)
 
 

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from umekomi_server.spec.tokens import ID, WORD
+from umekomi_server.spec.tokens import ID_MASK, WORD_START
 from umekomi_server.text.lines import CLOSERS, SENTENCE_ENDS
 from umekomi_server.text.scheme import Scheme
 from umekomi_server.text.spans import Span
@@ -28,7 +28,7 @@ class Subwords(dict[str, bytes]):
 
     def __missing__(self, word: str) -> bytes:
         ids, _ = self.model.encode([word])
-        ids[:1] |= WORD
+        ids[:1] |= WORD_START
         tokens = ids.tobytes()
         if len(word) <= 32:
             if len(self) >= _REMEMBERED_WORDS:
@@ -42,20 +42,20 @@ class Subwords(dict[str, bytes]):
     def of_raw(self, texts: list[str]) -> list[bytes]:
         """With no segmenter, each token counts as a word."""
         ids, counts = self.model.encode(texts)
-        tokens = (ids | WORD).tobytes()
+        tokens = (ids | WORD_START).tobytes()
         return [tokens[4 * a : 4 * b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
     def of_raw_with_spans(self, text: str) -> tuple[bytes, list[str], list[Span]]:
         ids, spans = self.model.encode_with_spans(text)
-        return (np.array(ids, np.int32) | WORD).tobytes(), self.names(ids), spans
+        return (np.array(ids, np.int32) | WORD_START).tobytes(), self.names(ids), spans
 
     def names(self, ids: list[int]) -> list[str]:
         return list(map(self.model.name_of, ids))
 
     def cut_quality(self, tokens: np.ndarray) -> np.ndarray:
         """How good a cut before each token is: 2 after a sentence, 1 between words, 0 inside a word."""
-        ids = tokens & ID
-        between = ((tokens & WORD) != 0) & ~self._continues[ids]
+        ids = tokens & ID_MASK
+        between = ((tokens & WORD_START) != 0) & ~self._continues[ids]
         ends, closers = self._ends[ids], self._closers[ids]
         ends[1:] |= ends[:-1] & closers[1:]
         quality = between.astype(np.int8)

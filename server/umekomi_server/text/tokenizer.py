@@ -1,4 +1,4 @@
-"""A chunk of texts to pieces for the model, with what the client must know of them."""
+"""The tokenizer: from texts to the tokens that a model reads, with prompts, special tokens and windows."""
 
 from __future__ import annotations
 
@@ -7,38 +7,25 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 
-from umekomi_server.outputs.plan import Plan, check_reply
 from umekomi_server.settings import ModelSettings
-from umekomi_server.spec.files import ModelFiles
 from umekomi_server.spec.fingerprint import digest_of
 from umekomi_server.spec.model_spec import ModelSpec
-from umekomi_server.spec.tokens import (
-    ID,
-    SKIP,
-    WINDOW,
-    WORD,
-    WORD_VECTOR_SPECIALS,
-    Piece,
-    Tokenized,
-    as_array,
-    as_bytes,
-    in_pieces,
-)
-from umekomi_server.text.analyzer import Analyzer
-from umekomi_server.text.descriptions import Describer
-from umekomi_server.text.prompts import PromptedText, split_prompt, trimmed
-from umekomi_server.text.scheme import read_scheme
+from umekomi_server.spec.text_options import TextOptions
+from umekomi_server.spec.tokens import ID_MASK, WORD_START, as_array
+from umekomi_server.text.analyzer import Analysis, Analyzer
+from umekomi_server.text.prompts import PromptedText, split_prompt, without_prompt
+from umekomi_server.text.scheme import Scheme
+from umekomi_server.text.spans import shifted
 from umekomi_server.text.windows import WindowBuilder
 from umekomi_shared.errors import InputError, UmekomiError
-from umekomi_shared.options import Options
 from umekomi_shared.texts import Text, check_lengths, checked, sides
 
-# What a segmenter makes of these goes into the fingerprint, and the model checks its fast path on them.
+# The words and tokens of these go into the fingerprint, so they must never change. The model also checks its fast
+# paths on them.
 SAMPLES = [
     "吾輩は猫である。名前はまだ無い。",
     "外国人参政権について、東京都庁で3月14日に話し合った。",
@@ -51,154 +38,127 @@ SAMPLES = [
 ]
 
 
+class AnalyzedText(NamedTuple):
+    tokens: bytes  # as `Tokenizer.encode` gives them
+    sides: list[Analysis]  # one, or two for a pair. They leave out the prompt, and their spans count in what was given.
+
+
+class _Sides(NamedTuple):
+    """Some texts as one flat list, in which a pair takes two places."""
+
+    texts: list[Any]  # The first side of each text begins with its prompt.
+    counts: list[int]  # for each text, how many sides it has
+    prompts: list[str]  # for each text
+
+
 class Tokenizer:
-    def __init__(
-        self, files: ModelFiles, spec: ModelSpec, settings: ModelSettings, static_words: list[str] | None = None
-    ):
-        scheme = read_scheme(files, spec, settings.segmenter, static_words)
+    def __init__(self, scheme: Scheme, spec: ModelSpec, settings: ModelSettings) -> None:
         self.segmenter, self.normalization = scheme.segmenter, scheme.normalization
-        self._spec, self._settings = spec, settings
+        self._spec, self.settings = spec, settings
         self._analyzer = Analyzer(scheme, settings)
         self._subwords = self._analyzer.subwords
-        self._framer = functools.lru_cache(64)(self._new_framer)
-        self._prompt = functools.lru_cache(64)(self._new_prompt)
-        self.vocabulary_size = self._subwords.size
-        self.sample = b"".join(self.frame(list(SAMPLES), Plan(Options("tokenize"), prompt="")))
+        self._window_builder = functools.lru_cache(64)(self._new_window_builder)
+        self._prefix = functools.lru_cache(64)(self._new_prefix)
+        self.vocabulary_size, self.unknown_id = self._subwords.size, self._subwords.unknown
+        self.sample = b"".join(self.encode(list(SAMPLES), TextOptions()))
         entries = sorted(scheme.entries, key=scheme.entries.__getitem__)
-        words = [analysis.words for analysis in self._analyzer.analyses(SAMPLES, False, False)]
+        words = [analysis.words for analysis in self._analyzer.analyze(SAMPLES, False, False)]
         self.digest = digest_of([entries, self.segmenter, self.normalization, words, self.sample], scheme.rules)
 
     @property
-    def restarts(self) -> int:
+    def segmenter_restarts(self) -> int:
         return self._analyzer.segmenter.restarts if self._analyzer.segmenter else 0
 
     def close(self) -> None:
         if self._analyzer.segmenter:
             self._analyzer.segmenter.close()
 
-    def tokenize(self, chunks: list[list[Any]], plan: Plan, piece_tokens: int) -> list[Tokenized]:
-        """Several chunks at once cost less than each alone. An error's index counts through them all."""
-        options = plan.options
-        texts = checked(list(itertools.chain(*chunks)), options.is_tokenized)
-        check_lengths(texts, self._settings.max_text_chars)
-        described: list[Any] | None = None
-        if options.method == "neighbors":
-            return [self._looked_up(chunk) for chunk in chunks]
-        if options.method in ("tokenize", "encode_words"):
-            framed, described = self._frame_and_describe(texts, plan)
-        else:
-            framed = self.frame(texts, plan)
-        if options.method == "encode_with_tokens":
-            described = [self._subwords.names((as_array(text) & ID).tolist()) for text in framed]
-        elif plan.rows == "tokens":
-            described = [int(np.count_nonzero(as_array(text) & SKIP == 0)) for text in framed]
-        bounds = itertools.pairwise(itertools.accumulate(map(len, chunks), initial=0))
-        return [
-            self._chunk(framed[a:b], None if described is None else described[a:b], plan, piece_tokens)
-            for a, b in bounds
-        ]
+    def checked(self, texts: list[Any], is_tokenized: bool) -> list[Text]:
+        """Return the texts if all are valid and within the limit of length."""
+        texts = checked(texts, is_tokenized)
+        check_lengths(texts, self.settings.max_text_chars)
+        return texts
 
-    def frame(self, texts: list[Text], plan: Plan) -> list[bytes]:
-        """Each text's tokens, as the model reads them."""
-        flat, counts, prompts = self._sides(texts, plan)
-        with _by_text(counts):
-            bodies = self._analyzer.tokens(flat, plan.options.is_tokenized)
-        return self._framed(bodies, counts, prompts, plan)
+    def encode(self, texts: list[Text], options: TextOptions) -> list[bytes]:
+        """Return each text's tokens, window after window."""
+        flat = self._flatten(texts, options)
+        with _errors_indexed_by_text(flat):
+            tokens = self._analyzer.tokens(flat.texts, options.is_tokenized)
+        return self._in_windows(tokens, flat, options)
 
-    def _frame_and_describe(self, texts: list[Text], plan: Plan) -> tuple[list[bytes], list[Any]]:
-        options, by_word = plan.options, plan.rows == "words"
-        flat, counts, prompts = self._sides(texts, plan)
-        if by_word and 2 in counts:
-            raise InputError("is a pair; encode_words takes single texts", counts.index(2))
-        with _by_text(counts):
-            analyses = self._analyzer.analyses(flat, options.is_tokenized, with_morphemes=not by_word)
-        framed = self._framed([analysis.tokens for analysis in analyses], counts, prompts, plan)
-        describers = {
-            prompt: Describer(self._subwords, self._framer(plan, prompt), self._prompt(prompt, options.is_tokenized))
-            for prompt in set(prompts)
-        }
-        described: list[Any] = []
-        for index, (tokens, end, count) in enumerate(zip(framed, itertools.accumulate(counts), counts)):
-            own, describer = analyses[end - count : end], describers[prompts[index]]
-            starts = [side.start for side in _parted_sides(texts[index], plan)]
-            if not by_word:
-                described.append(describer.tokenization(tokens, own, starts))
-            elif options.is_tokenized and len(own[0].words) < len(flat[index]):
-                raise InputError("has a blank word, which can have no vector", index)
-            else:
-                described.append(describer.pooled_words(tokens, own[0], starts[0]))
-        return framed, described
+    def analyze(self, texts: list[Text], options: TextOptions, with_morphemes: bool) -> list[AnalyzedText]:
+        """Return the same tokens as `encode`, along with the words that they came from."""
+        flat = self._flatten(texts, options)
+        with _errors_indexed_by_text(flat):
+            analyses = self._analyzer.analyze(flat.texts, options.is_tokenized, with_morphemes)
+        in_windows = self._in_windows([analysis.tokens for analysis in analyses], flat, options)
+        analyzed, remaining = [], iter(analyses)
+        for text, tokens in zip(texts, in_windows):
+            given = zip(sides(text, options.is_tokenized), _split_prompts(text, options))
+            analyzed.append(AnalyzedText(tokens, [self._as_given(next(remaining), *side, options) for side in given]))
+        return analyzed
 
-    def _sides(self, texts: list[Any], plan: Plan) -> tuple[list[Any], list[int], list[str]]:
-        """The halves of pairs one after another, the first with the prompt; how many each text has; and its prompt."""
-        is_tokenized = plan.options.is_tokenized
-        if not plan.prompt and not is_tokenized and list not in set(map(type, texts)):
-            return list(map(str.strip, texts)), [1] * len(texts), [""] * len(texts)
-        flat, counts, prompts = [], [], []
+    def names_of(self, ids: list[int]) -> list[str]:
+        return self._subwords.names(ids)
+
+    def ids_of_word(self, word: str) -> list[int]:
+        """The id of the word as it is typed, or failing that its ids once it is normalised."""
+        if found := self._subwords.model.id_of(word):
+            return [found]
+        return (as_array(self._analyzer.tokens([[word]], is_tokenized=True)[0]) & ID_MASK).tolist()
+
+    def _flatten(self, texts: list[Any], options: TextOptions) -> _Sides:
+        if not options.prompt and not options.is_tokenized and list not in set(map(type, texts)):  # the usual case
+            return _Sides(list(map(str.strip, texts)), [1] * len(texts), [""] * len(texts))
+        flat = _Sides([], [], [])
         for text in texts:
-            first, *rest = _parted_sides(text, plan)
-            flat += [self._prompt(first.prompt, is_tokenized) + first.text, *(side.text for side in rest)]
-            counts.append(1 + len(rest))
-            prompts.append(first.prompt)
-        return flat, counts, prompts
+            first, *rest = _split_prompts(text, options)
+            flat.texts.append(self._prefix(first.prompt, options.is_tokenized) + first.text)
+            flat.texts.extend(side.text for side in rest)
+            flat.counts.append(1 + len(rest))
+            flat.prompts.append(first.prompt)
+        return flat
 
-    def _framed(self, bodies: list[bytes], counts: list[int], prompts: list[str], plan: Plan) -> list[bytes]:
-        special_tokens = {prompt: self._framer(plan, prompt).frame for prompt in {plan.prompt, *prompts}}
-        framed, remaining = [], iter(bodies)
+    def _in_windows(self, tokens_of_sides: list[bytes], flat: _Sides, options: TextOptions) -> list[bytes]:
+        build = {prompt: self._window_builder(options, prompt).build for prompt in {options.prompt, *flat.prompts}}
+        built, remaining = [], iter(tokens_of_sides)
         try:
-            for count, prompt in zip(counts, prompts):
-                framed.append(special_tokens[prompt](next(remaining), next(remaining) if count == 2 else None))
+            for count, prompt in zip(flat.counts, flat.prompts):
+                built.append(build[prompt](next(remaining), next(remaining) if count == 2 else None))
         except InputError as error:
-            raise error.at(len(framed)) from None
-        return framed
+            raise error.at(len(built)) from None
+        return built
 
-    def _new_framer(self, plan: Plan, prompt: str) -> WindowBuilder:
-        is_tokenized = plan.options.is_tokenized
-        (tokens,) = self._analyzer.tokens([self._prompt(prompt, is_tokenized)], is_tokenized)
-        return WindowBuilder(self._subwords, self._spec, plan, tokens)
+    def _as_given(self, analysis: Analysis, given: Text, side: PromptedText, options: TextOptions) -> Analysis:
+        """Take the prompt's words out of an analysis, and make its spans count in the text as it was given."""
+        _, tokens, words, spans, morphemes, has_blank_word = analysis
+        if prefix := self._prefix(side.prompt, options.is_tokenized):
+            length = len(prefix) if isinstance(prefix, str) else sum(len(word) + 1 for word in prefix)
+            prompt_tokens, text_tokens = self._window_builder(options, side.prompt).split_prompt(tokens)
+            first = int(np.count_nonzero(prompt_tokens & WORD_START))
+            tokens, words, morphemes = text_tokens.tobytes(), words[first:], morphemes[first:]
+            spans = [(max(0, start - length), max(0, end - length)) for start, end in spans[first:]]
+        text = given if isinstance(given, str) else " ".join(given)
+        return Analysis(text, tokens, words, shifted(spans, side.start), morphemes, has_blank_word)
 
-    def _new_prompt(self, prompt: str, is_tokenized: bool) -> Any:
+    def _new_window_builder(self, options: TextOptions, prompt: str) -> WindowBuilder:
+        (tokens,) = self._analyzer.tokens([self._prefix(prompt, options.is_tokenized)], options.is_tokenized)
+        return WindowBuilder(self._subwords, self._spec, options, tokens)
+
+    def _new_prefix(self, prompt: str, is_tokenized: bool) -> Any:
+        """The prompt in the same form as the text that it goes before: a str, or a list of words."""
         return self._analyzer.as_words(prompt) if is_tokenized else prompt
 
-    def _looked_up(self, words: list[Any]) -> Tokenized:
-        ids: list[int] = []
-        for index, word in enumerate(words):
-            if not isinstance(word, str):
-                raise InputError("is not a word", index)
-            found = self._subwords.model.id_of(word)
-            tokens = [found] if found else (as_array(self._analyzer.tokens([[word]], True)[0]) & ID).tolist()
-            if len(tokens) != 1 or tokens[0] < len(WORD_VECTOR_SPECIALS):
-                raise InputError(f"{word[:40]!r} is not among this model's words")
-            ids += tokens
-        if not 0 < len(ids) <= 100:
-            raise InputError("neighbors needs 1 to 100 words")
-        return Tokenized([Piece(as_bytes(ids), 0)], b"", 0, len(ids), 0, 0)
 
-    def _chunk(self, framed: list[bytes], described: list[Any] | None, plan: Plan, piece_tokens: int) -> Tokenized:
-        tokens, details = as_array(b"".join(framed)), b""
-        if described is not None:
-            details = msgpack.packb(described)
-        elif plan.options.method == "classify":
-            details = msgpack.packb((self._spec.labels, self._spec.scoring == "regression"), buf_size=1024)
-        rows = windows = int(np.count_nonzero(tokens & WINDOW))
-        if not plan.one_row_per_text:
-            is_row = tokens & (SKIP | WORD) == WORD if plan.rows == "words" else tokens & SKIP == 0
-            rows = int(np.count_nonzero(is_row))
-        check_reply(plan.reply_bytes(rows) + len(details), self._settings.max_reply_bytes)
-        pieces = in_pieces(framed, piece_tokens, must_merge=plan.rows != "tokens") if plan.rows else []
-        unknown = int(np.count_nonzero(tokens & ID == self._subwords.unknown))
-        return Tokenized(pieces, details, rows, len(tokens), unknown, windows)
-
-
-def _parted_sides(text: Text, plan: Plan) -> list[PromptedText]:
-    first, *rest = sides(text, plan.options.is_tokenized)
-    return [split_prompt(first, plan), *map(trimmed, rest)]
+def _split_prompts(text: Text, options: TextOptions) -> list[PromptedText]:
+    first, *rest = sides(text, options.is_tokenized)
+    return [split_prompt(first, options), *map(without_prompt, rest)]
 
 
 @contextlib.contextmanager
-def _by_text(counts: list[int]) -> Iterator[None]:
-    """Turn the index of a side that failed into that of its text."""
+def _errors_indexed_by_text(flat: _Sides) -> Iterator[None]:
+    """Turn the index of a side that failed into the index of its text."""
     try:
         yield
     except UmekomiError as error:
-        raise error.at(bisect.bisect(list(itertools.accumulate(counts)), error.index or 0)) from None
+        raise error.at(bisect.bisect(list(itertools.accumulate(flat.counts)), error.index or 0)) from None

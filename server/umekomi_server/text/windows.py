@@ -1,4 +1,4 @@
-"""Framing a text's tokens as the sequences that the model reads: one, or several windows for a long text."""
+"""Windows, the sequences that a model reads. A text that fits is one window, and a long text is several."""
 
 from __future__ import annotations
 
@@ -6,18 +6,31 @@ import itertools
 
 import numpy as np
 
-from umekomi_server.outputs.plan import Plan
 from umekomi_server.spec.model_spec import ModelSpec
-from umekomi_server.spec.tokens import ID, SKIP, TEXT, WINDOW, WORD, as_array, as_bytes
+from umekomi_server.spec.text_options import PromptPooling, TextOptions
+from umekomi_server.spec.tokens import (
+    ID_MASK,
+    NOT_POOLED,
+    TEXT_START,
+    TOKEN_BYTES,
+    WINDOW_START,
+    WORD_START,
+    as_array,
+    as_bytes,
+)
 from umekomi_server.text.subwords import Subwords
 from umekomi_shared.errors import InputError
 
-# What is repeated in each window may fill this much of it, so a text costs at most four times its length.
-_MOST_REPEATED = 0.75
+# A prompt, or the shorter text of a pair, is repeated in each window. It may fill this share of a window, so a text
+# costs at most four times its length.
+_MAX_REPEATED_SHARE = 0.75
 
 
 def cuts(quality: np.ndarray, room: int) -> list[int]:
-    """The bounds of the fewest windows, of near-equal length, at the best places near their ideal ones."""
+    """Return the bounds of the fewest windows of at most `room` tokens, of near-equal length.
+
+    `quality` says how good a cut before each token is. Each cut is the best one near its evenly spaced place.
+    """
     length, bounds = len(quality), [0]
     for left in range(-(-length // room), 1, -1):
         start = bounds[-1]
@@ -29,75 +42,74 @@ def cuts(quality: np.ndarray, room: int) -> list[int]:
 
 
 class WindowBuilder:
-    """Frames texts for one recipe."""
+    """Puts special tokens around a text's tokens, and cuts a long text into windows that each repeat the prompt."""
 
-    def __init__(self, subwords: Subwords, spec: ModelSpec, plan: Plan, prompt: bytes) -> None:
-        self._subwords, self._limit, self._overflow = subwords, spec.max_length, plan.options.overflow
-        self._prompt = as_array(prompt)
-        self._skips_specials = spec.is_static or plan.rows == "words" or not plan.options.special_tokens
-        self._skips_prompt = len(prompt) > 0 and not spec.pool_prompt and plan.rows in ("all", "first", "last")
-        self._by_word = plan.rows == "words"
-        self._is_static = spec.is_static
-        self._keeps_blank = plan.rows == "all" and not spec.is_static
-        self._is_plain = not (self._skips_specials or self._skips_prompt)
-        self._head = as_bytes([subwords.head[0] | TEXT | WINDOW, *subwords.head[1:]])
+    def __init__(self, subwords: Subwords, spec: ModelSpec, options: TextOptions, prompt: bytes) -> None:
+        self._subwords, self._limit, self._overflow = subwords, spec.max_length, options.overflow
+        self._prompt, self._prompt_pooling = as_array(prompt), options.prompt_pooling
+        self._pools_unknown_words = spec.has_unknown_token
+        self._pools_specials = spec.has_special_tokens and options.pool_special_tokens
+        self._pools_specials_if_blank = spec.has_special_tokens and options.pool_special_tokens_if_blank
+        self._excludes_prompt = len(prompt) > 0 and options.prompt_pooling is PromptPooling.EXCLUDED
+        self._pools_every_token = self._pools_specials and self._pools_unknown_words and not self._excludes_prompt
+        self._head = as_bytes([subwords.head[0] | TEXT_START | WINDOW_START, *subwords.head[1:]])
         self._tail = as_bytes(subwords.tail)
         self._room = self._limit - len(subwords.head) - len(subwords.tail)
-        if len(self._prompt) > self._room * _MOST_REPEATED:
+        if len(self._prompt) > self._room * _MAX_REPEATED_SHARE:
             raise InputError(
                 f"the prompt has {len(self._prompt)} tokens, too many for a model that reads {self._limit}"
             )
 
-    def frame(self, first: bytes, second: bytes | None = None) -> bytes:
-        """`first` begins with the prompt."""
-        if second is None and self._is_plain and len(first) <= 4 * self._room:
+    def build(self, first: bytes, second: bytes | None = None) -> bytes:
+        """Return all the windows of a text or a pair. `first` begins with the prompt."""
+        if second is None and self._pools_every_token and len(first) <= TOKEN_BYTES * self._room:
             return self._head + first + self._tail
-        if self._is_static:
-            first, second = self._skipping_unknown(first), second and self._skipping_unknown(second)
+        if not self._pools_unknown_words:
+            first, second = self._without_unknown_words(first), second and self._without_unknown_words(second)
         prompt, body = self.split_prompt(first)
         if second is None:
             windows = [self._window(prompt, part) for part in self._single(body, self._room - len(prompt))]
         else:
             room = self._limit - sum(map(len, (self._subwords.head, self._subwords.middle, self._subwords.pair_tail)))
             windows = [self._window(prompt, *parts) for parts in self._pair(body, as_array(second), room, len(prompt))]
-        windows[0][0] |= TEXT
+        windows[0][0] |= TEXT_START
         return np.concatenate(windows).tobytes()
 
     def split_prompt(self, first: bytes) -> list[np.ndarray]:
-        """The prompt's tokens and the text's. A word that runs from one into the other counts as text."""
+        """Return the prompt's tokens and the text's. A word that runs from one into the other counts as text."""
         tokens = as_array(first)
-        end = int(np.argmin(np.append(tokens[: len(self._prompt)] & ~SKIP == self._prompt[: len(tokens)], False)))
-        while 0 < end < len(tokens) and not tokens[end] & WORD:
+        end = int(np.argmin(np.append(tokens[: len(self._prompt)] & ~NOT_POOLED == self._prompt[: len(tokens)], False)))
+        while 0 < end < len(tokens) and not tokens[end] & WORD_START:
             end -= 1
         return [tokens[:end], tokens[end:]]
 
-    def _skipping_unknown(self, text: bytes) -> bytes:
-        """A given word with a space in it is several of a word2vec file's, and needs them all."""
+    def _without_unknown_words(self, text: bytes) -> bytes:
+        """Leave out of the pooling every word with an unknown token. A given word with spaces has several tokens."""
         tokens = as_array(text)
-        words = np.cumsum(tokens & WORD != 0)
-        return as_bytes(tokens | SKIP * np.isin(words, words[tokens & ID == self._subwords.unknown]))
+        words = np.cumsum(tokens & WORD_START != 0)
+        return as_bytes(tokens | NOT_POOLED * np.isin(words, words[tokens & ID_MASK == self._subwords.unknown]))
 
     def _single(self, body: np.ndarray, room: int) -> list[np.ndarray]:
-        return self._parts(body, room) if self._may_window(len(body) - room) else [body[:room]]
+        return self._parts(body, room) if self._needs_windows(len(body) - room) else [body[:room]]
 
     def _pair(self, first: np.ndarray, second: np.ndarray, room: int, prompt: int) -> list[tuple[np.ndarray, ...]]:
-        if not self._may_window(prompt + len(first) + len(second) - room):
-            # Tokens go from the longer text first, as in `tokenizers`.
+        if not self._needs_windows(prompt + len(first) + len(second) - room):
+            # Truncate the longer text first, as the `tokenizers` library does.
             is_longer = prompt + len(first) > len(second)
             kept = max(room - len(second), (room + is_longer) // 2)
             first = first[: max(0, kept - prompt)]
             return [(first, second[: room - prompt - len(first)])]
         room -= prompt
-        if len(first) <= min(len(second), room * _MOST_REPEATED):
+        if len(first) <= min(len(second), room * _MAX_REPEATED_SHARE):
             return [(first, part) for part in self._parts(second, room - len(first))]
-        if len(second) <= room * _MOST_REPEATED:
+        if len(second) <= room * _MAX_REPEATED_SHARE:
             return [(part, second) for part in self._parts(first, room - len(second))]
-        # Neither can be repeated, so they go along side by side.
+        # Both texts are too long to repeat. So both are cut, and each window gets the parts at the same relative place.
         firsts, seconds = self._parts(first, max(1, room // 2)), self._parts(second, max(1, room // 2))
         count = max(len(firsts), len(seconds))
         return [(firsts[n * len(firsts) // count], seconds[n * len(seconds) // count]) for n in range(count)]
 
-    def _may_window(self, excess: int) -> bool:
+    def _needs_windows(self, excess: int) -> bool:
         if excess > 0 and self._overflow == "error":
             raise InputError(
                 f"has {self._limit + excess:,} tokens, and the model reads {self._limit:,}; "
@@ -111,14 +123,16 @@ class WindowBuilder:
     def _window(self, prompt: np.ndarray, first: np.ndarray, second: np.ndarray | None = None) -> np.ndarray:
         subwords = self._subwords
         is_blank = not len(first) and (second is None or not len(second))
-        skip = SKIP if self._skips_specials and not (is_blank and self._keeps_blank) else 0
+        flag = 0 if self._pools_specials or (is_blank and self._pools_specials_if_blank) else NOT_POOLED
         head, middle, tail, pair_tail = (
-            np.array(ids, np.int32) | skip
+            np.array(ids, np.int32) | flag
             for ids in (subwords.head, subwords.middle, subwords.tail, subwords.pair_tail)
         )
         rest = [tail] if second is None else [middle, second | subwords.second, pair_tail]
-        window = np.concatenate([head, prompt & ~WORD | SKIP if self._by_word else prompt, first, *rest])
-        if self._skips_prompt:  # As sentence-transformers counts it, which takes in the first special token.
-            window[: min(len(head) + len(self._prompt), len(window) - 1)] |= SKIP
-        window[0] |= WINDOW
+        if self._prompt_pooling is PromptPooling.NOT_WORDS:
+            prompt = prompt & ~WORD_START | NOT_POOLED
+        window = np.concatenate([head, prompt, first, *rest])
+        if self._excludes_prompt:
+            window[: min(len(head) + len(self._prompt), len(window) - 1)] |= NOT_POOLED
+        window[0] |= WINDOW_START
         return window

@@ -10,13 +10,13 @@ from tqdm import tqdm
 
 from umekomi_server.embedder import Embedder
 from umekomi_server.outputs.plan import Plan
-from umekomi_server.spec.tokens import WINDOW, as_array, in_pieces
+from umekomi_server.spec.tokens import TOKEN_BYTES, WINDOW_START, as_array, cut_into_pieces
 from umekomi_server.training.examples import Example
 from umekomi_shared.errors import InputError, UmekomiError
 from umekomi_shared.options import Options
 from umekomi_shared.texts import checked
 
-MOST_BYTES_IN_MEMORY = 1 << 30
+MAX_BYTES_IN_MEMORY = 1 << 30
 
 
 class Features:
@@ -24,15 +24,17 @@ class Features:
 
     def __init__(self, examples: list[Example], labels: list[str], embedder: Embedder, frozen: int, scratch: Path):
         options = Options(pooling_layer=(max(frozen, 1) - 1,), pooling_strategy="NONE", prompt="")
-        plan: Plan = embedder.plan(options.packed)
+        plan = embedder.pipeline.plan_of(options.packed)
         numbers = {label: number for number, label in enumerate(labels)}
         self.labels = np.array([numbers[example.label] for example in examples])
-        framed = _frame(examples, embedder, plan)
-        self.tokens = as_array(b"".join(framed))
-        self.starts = np.flatnonzero(self.tokens & WINDOW)
+        encoded = _encode(examples, embedder, plan)
+        self.tokens = as_array(b"".join(encoded))
+        self.starts = np.flatnonzero(self.tokens & WINDOW_START)
         self.lengths = np.diff(self.starts, append=len(self.tokens))
-        self.owners = np.searchsorted(np.cumsum([len(text) // 4 for text in framed]), self.starts, "right")
-        self.states = _frozen_output(framed, embedder, plan, scratch) if frozen else None
+        self.example_of_window = np.searchsorted(
+            np.cumsum([len(text) // TOKEN_BYTES for text in encoded]), self.starts, "right"
+        )
+        self.states = _frozen_output(encoded, embedder, plan, scratch) if frozen else None
 
     def batches(self, size: int, random: np.random.Generator | None = None) -> list[np.ndarray]:
         """Windows of similar length go together, so that little is padding. `random` shuffles them."""
@@ -43,20 +45,20 @@ class Features:
         return [batches[at] for at in random.permutation(len(batches))] if random else batches
 
 
-def _frame(examples: list[Example], embedder: Embedder, plan: Plan) -> list[bytes]:
-    framed: list[bytes] = []
+def _encode(examples: list[Example], embedder: Embedder, plan: Plan) -> list[bytes]:
+    encoded: list[bytes] = []
     for start in range(0, len(examples), 512):
         texts = [example.text for example in examples[start : start + 512]]
         try:
-            framed += embedder.tokenizer.frame(checked(texts, False), plan)
+            encoded += embedder.tokenizer.encode(checked(texts, False), plan.text_options)
         except UmekomiError as error:
             raise InputError(f"{examples[start + (error.index or 0)].origin} {error.reason}") from None
-    return framed
+    return encoded
 
 
-def _frozen_output(framed: list[bytes], embedder: Embedder, plan: Plan, scratch: Path) -> np.ndarray:
-    shape = sum(map(len, framed)) // 4, plan.width
-    if plan.reply_bytes(shape[0]) <= MOST_BYTES_IN_MEMORY:
+def _frozen_output(encoded: list[bytes], embedder: Embedder, plan: Plan, scratch: Path) -> np.ndarray:
+    shape = sum(map(len, encoded)) // TOKEN_BYTES, plan.width
+    if plan.reply_bytes(shape[0]) <= MAX_BYTES_IN_MEMORY:
         states = np.empty(shape, np.float32)
     else:
         # Beside the output and not in /tmp, which is often memory. The file has no name, so nothing can be left.
@@ -64,7 +66,7 @@ def _frozen_output(framed: list[bytes], embedder: Embedder, plan: Plan, scratch:
             states = np.memmap(file, np.float32, "w+", shape=shape)
     with tqdm(total=shape[0], desc="frozen layers", unit="token", leave=False, disable=None) as bar:
         filled = 0
-        for piece in in_pieces(framed, 4096, must_merge=False):
+        for piece in cut_into_pieces(encoded, 4096, merges_windows=False):
             rows = np.frombuffer(embedder.engine.run_chunk(plan, [piece])[0], np.float32).reshape(-1, shape[1])
             states[filled : filled + len(rows)] = rows
             filled += len(rows)

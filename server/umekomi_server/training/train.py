@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from umekomi.files.lock import locked
 from umekomi_server.embedder import Embedder
-from umekomi_server.model.pooling import Partials, merge
+from umekomi_server.model.pooling import PartialRows, merge
 from umekomi_server.settings import TrainingSettings
 from umekomi_server.spec.families import RECORD, RECORD_FORMAT
 from umekomi_server.text import sentencepiece_files
@@ -48,14 +48,14 @@ def train(arguments: argparse.Namespace, model_settings: dict[str, Any], setting
         Embedder(**model_settings) as embedder,
         tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch,
     ):
-        if embedder.spec.is_static:
+        if not embedder.pipeline.is_transformer:
             raise InputError("train needs a transformer, and this is a file of word vectors")
-        depth, asked = embedder.spec.num_layers, settings.train_layers
+        depth, asked = embedder.pipeline.spec.num_layers, settings.train_layers
         if asked != "all" and asked not in map(str, range(depth + 1)):
             raise InputError(f"--train-layers is {asked}; it must be from 0 to {depth}, or all")
         frozen = 0 if asked == "all" else depth - int(asked)
         torch.manual_seed(settings.seed)
-        learner = Learner(embedder.files, labels, depth, frozen, embedder.engine.model.encoder.device)
+        learner = Learner(embedder.pipeline.files, labels, depth, frozen, embedder.engine.model.device.torch_device)
         parts = [Features(part, labels, embedder, frozen, Path(scratch)) for part in (training, validation)]
         learner.skip_frozen_layers(parts[0])
         rate = settings.learning_rate or {0: 2e-3, 1: 4e-4}.get(depth - frozen, 5e-5)
@@ -101,7 +101,7 @@ def _fit(
         total = 0.0
         for windows in tqdm(training.batches(settings.batch_size, random), f"epoch {epoch}", leave=False, disable=None):
             logits = learner.logits(training, windows)
-            labels = torch.from_numpy(training.labels[training.owners[windows]])
+            labels = torch.from_numpy(training.labels[training.example_of_window[windows]])
             loss = F.cross_entropy(logits, labels.to(logits.device))
             optimizer.zero_grad()
             loss.backward()
@@ -127,12 +127,12 @@ def _validate(learner: Learner, features: Features) -> Scores:
     by_window = np.empty((len(features.starts), learner.model.config.num_labels), np.float32)
     for windows in features.batches(32):
         by_window[windows] = learner.logits(features, windows).softmax(1).cpu().numpy()
-    partials = Partials(by_window, features.lengths, np.diff(features.owners, prepend=-1) > 0)
+    partials = PartialRows(by_window, features.lengths, np.diff(features.example_of_window, prepend=-1) > 0)
     return Scores.of(merge(partials, ("mean",)), features.labels)
 
 
 def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
-    files, tokenizer, spec = embedder.files, embedder.tokenizer, embedder.spec
+    files, tokenizer, spec = embedder.pipeline.files, embedder.tokenizer, embedder.pipeline.spec
     learner.model.save_pretrained(folder)
     # safetensors makes its files private whatever the umask, and a server runs as another user.
     for file in folder.glob("*.safetensors"):

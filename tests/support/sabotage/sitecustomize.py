@@ -15,11 +15,11 @@ def before(owner, name, act):
     setattr(owner, name, wrapped)
 
 
-def in_tokenizer(chunks):
-    if "毒" in str(chunks):
+def in_tokenizer(texts):
+    if "毒" in str(texts):
         os._exit(1)
-    if "罠" in str(chunks):
-        raise KeyError(str(chunks))
+    if "罠" in str(texts):
+        raise KeyError(str(texts))
 
 
 def in_model(tokens):
@@ -35,7 +35,7 @@ def in_model(tokens):
 if "umekomi_server.processes.tokenizer_worker" in sys.orig_argv:
     from umekomi_server.text.tokenizer import Tokenizer
 
-    before(Tokenizer, "tokenize", in_tokenizer)
+    before(Tokenizer, "encode", in_tokenizer)
 elif "umekomi_server.processes.model_worker" in sys.orig_argv:
     from umekomi_server.model.batch import PackedBatch
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from umekomi import InputError
-from umekomi_server.outputs.plan import check_reply
+from umekomi_server.outputs.plan import check_reply_size
 
 
 def texts_from(texts: Any) -> tuple[list[Any], bool]:
@@ -23,7 +23,7 @@ def array_from(arrays: Any, limit: int) -> np.ndarray:
     if isinstance(arrays, np.ndarray) or arrays[0].ndim == 1:
         return np.asarray(arrays)
     shape = len(arrays), max(map(len, arrays)), arrays[0].shape[1]
-    check_reply(4 * math.prod(shape), limit, None)
+    check_reply_size(4 * math.prod(shape), limit, None)
     padded = np.zeros(shape, np.float32)
     for target, array in zip(padded, arrays):
         target[: len(array)] = array

@@ -25,7 +25,7 @@ from umekomi_server.gateways.http import metrics
 from umekomi_server.gateways.http import schema as http_schema
 from umekomi_server.gateways.http.middleware import error_response, json_response, refusal
 from umekomi_server.gateways.relay import Gateway, read_json
-from umekomi_server.outputs.plan import check_reply
+from umekomi_server.outputs.plan import check_reply_size
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
 from umekomi_shared.texts import characters
@@ -152,7 +152,7 @@ async def _own_method(gateway: Gateway, name: str, body: Body, run: Any) -> Body
     if name == "rerank" and (size := characters(body["query"]) * count) > limits.max_message_bytes:
         raise LimitError.of_message(size, limits.max_message_bytes, None)
     if name == "similarity":
-        check_reply(4 * count * len(as_list(body.get("others") or body["texts"])), limits.max_reply_bytes, None)
+        check_reply_size(4 * count * len(as_list(body.get("others") or body["texts"])), limits.max_reply_bytes, None)
     return {_METHODS[name]: plain(await run(call), encode_array), "tokens": call.tokens}
 
 

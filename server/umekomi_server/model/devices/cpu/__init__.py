@@ -1,1 +1,1 @@
-"""`Ops` on a CPU."""
+"""Running on a CPU."""

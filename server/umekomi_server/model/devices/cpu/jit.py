@@ -17,7 +17,7 @@ inlined = numba.njit(forceinline=True, error_model="numpy")  # for a function th
 
 
 class _Cache(FunctionCache):
-    """A damaged file or a full disk costs a compilation, and not the kernel."""
+    """Numba's own cache raises on a damaged file or a full disk. This one compiles the kernel again instead."""
 
     def load_overload(self, *key: Any) -> Any:
         try:
@@ -33,10 +33,10 @@ class _Cache(FunctionCache):
 
 
 def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
-    """For a function that does one `part` of its work, out of `parts`. Callers pass the arguments after those two.
+    """Compile a function whose first arguments are `part` and `parts`, and run all its parts on threads.
 
-    A thread is woken for each `grain` elements of the first array, up to as many as torch would give the caller.
-    Numba's own threads would abort where two lanes call at once.
+    Callers leave those two arguments out. There is a part for each `grain` elements of the first array, up to torch's
+    number of threads. Numba's own threads are not used, because they abort if two shards call a kernel at once.
     """
 
     def compile_kernel(function: Any) -> Callable[..., None]:
@@ -56,8 +56,8 @@ def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
     return compile_kernel
 
 
-def cells_of(tensor: torch.Tensor) -> np.ndarray:
-    """numpy has no bfloat16."""
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A view of the tensor. numpy has no bfloat16, so uint16 stands for it."""
     return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 

@@ -1,4 +1,4 @@
-"""Numba kernels for what lies between a CPU's matrix products."""
+"""Numba kernels for the steps between a CPU's linear layers. simd.py defines their vectors and cells."""
 
 from __future__ import annotations
 
@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from umekomi_server.model.devices.cpu.jit import inlined, kernel
-from umekomi_server.model.devices.cpu.simd import LANES, ROWS, as_exponent, full, load, paired, product, store, total
+from umekomi_server.model.devices.cpu.simd import (
+    LANES,
+    ROWS,
+    as_exponent,
+    full,
+    load,
+    matmul_tile,
+    pack_pairs,
+    store,
+    total,
+)
 
 _LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
 
@@ -31,60 +41,68 @@ def add_norm(part: int, parts: int, x: Any, residual: Any, gain: Any, bias: Any,
 
 
 @kernel(grain=1 << 18)
-def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, reach: int, out: Any) -> None:
-    """Queries go LANES at a time, one in each place of a vector, so that softmax runs down whole vectors."""
+def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, sliding_window: int, out: Any) -> None:
+    """Attention within each window. The threads share the work by head.
+
+    It takes LANES queries at a time, one in each lane of a vector. Softmax then runs over the keys with whole vectors,
+    and never has to add across lanes.
+    """
     width, per_cell = out.shape[1], 4 // qkv.itemsize
     head, start = width // heads, 0
     while start < len(ends) and start < ends[start] <= len(ends):
         window, length = qkv[start : ends[start]], ends[start] - start
-        # Scores have a vector for each key. So have values, in a strip for each LANES of a head's columns.
+        # The scores are a strip of vectors, one for each key. The values are such a strip for every LANES columns.
         strip = (length + ROWS) * LANES
         queries, scores, values = _scratch(head * LANES), _scratch(strip), _scratch(head // LANES * strip)
-        shares = _scratch(LANES)
+        reciprocals = _scratch(LANES)
         for column in range(part * head, width, parts * head):
             for at in range(0, head, LANES):
-                _lay_out(window, 2 * width + column + at, 3 * width, length, values[at // LANES * strip :], qkv)
+                _pack(window, 2 * width + column + at, 3 * width, length, values[at // LANES * strip :], qkv)
             for first in range(0, length, LANES):
                 count = min(LANES, length - first)
-                near, far = max(0, first - reach) // 2 * 2, min(length, first + count + reach)  # from a cell's edge
+                # The keys that these queries can see. In bfloat16 a cell holds two keys, so the first must be even.
+                near, far = max(0, first - sliding_window) // 2 * 2, min(length, first + count + sliding_window)
                 _score(window[first : first + count], window[near:far], column, head, queries, scores)
-                if reach < length:
-                    _mask(scores, far - near, first - near, reach)
-                store(shares, 0, full(1) / _exponentiate(scores, far - near, math.log2(math.e) / math.sqrt(head)))
-                depth = _lay_out(scores, 0, LANES, far - near, scores, qkv)  # It never writes ahead of its reading.
+                if sliding_window < length:
+                    _mask(scores, far - near, first - near, sliding_window)
+                store(reciprocals, 0, full(1) / _exponentiate(scores, far - near, math.log2(math.e) / math.sqrt(head)))
+                # Packing in place is safe, because it never writes ahead of what it has read.
+                depth = _pack(scores, 0, LANES, far - near, scores, qkv)
                 rows = out[start + first : start + first + count]
                 for at in range(0, head, LANES):
-                    in_reach = values[at // LANES * strip + near // per_cell * LANES :]
-                    _blend(scores, shares, in_reach, depth, rows, column + at)
+                    near_values = values[at // LANES * strip + near // per_cell * LANES :]
+                    _weigh_values(scores, reciprocals, near_values, depth, rows, column + at)
         start += length
     out[start:] = 0
 
 
 @inlined
-def _score(asking: Any, asked: Any, column: int, head: int, queries: Any, out: Any) -> None:
-    """One head's products of the queries in some rows of qkv with the keys in others."""
-    per_cell, width = 4 // asking.itemsize, asking.shape[1] // 3
+def _score(query_rows: Any, key_rows: Any, column: int, head: int, queries: Any, out: Any) -> None:
+    """For one head, write the dot product of each query in `query_rows` with each key in `key_rows`."""
+    per_cell, width = 4 // query_rows.itemsize, query_rows.shape[1] // 3
     row_cells, depth = 3 * width // per_cell, head // per_cell
-    _transpose(asking.reshape(-1).view(np.float32)[column // per_cell :], row_cells, len(asking), depth, queries)
-    keys = asked.reshape(-1).view(np.float32)[(width + column) // per_cell :]
-    for key in range(0, len(asked), ROWS):
-        tile = product(keys[key * row_cells :], (row_cells, 1), len(asked) - key, queries, depth, asked)
+    _transpose(
+        query_rows.reshape(-1).view(np.float32)[column // per_cell :], row_cells, len(query_rows), depth, queries
+    )
+    keys = key_rows.reshape(-1).view(np.float32)[(width + column) // per_cell :]
+    for key in range(0, len(key_rows), ROWS):
+        tile = matmul_tile(keys[key * row_cells :], (row_cells, 1), len(key_rows) - key, queries, depth, key_rows)
         for row, score in enumerate(tile):
             store(out, (key + row) * LANES, score)
 
 
 @inlined
-def _blend(weights: Any, shares: Any, values: Any, depth: int, out: Any, column: int) -> None:
-    """LANES columns of each query's weighted mean of the values."""
+def _weigh_values(weights: Any, reciprocals: Any, values: Any, depth: int, out: Any, column: int) -> None:
+    """Write LANES columns of each query's weighted mean of the values."""
     for query in range(0, len(out), ROWS):
-        for row, blend in enumerate(product(weights[query:], (1, LANES), ROWS, values, depth, out)):
+        for row, weighted in enumerate(matmul_tile(weights[query:], (1, LANES), ROWS, values, depth, out)):
             if query + row < len(out):
-                store(out, (query + row) * out.shape[1] + column, blend * shares[query + row])
+                store(out, (query + row) * out.shape[1] + column, weighted * reciprocals[query + row])
 
 
 @inlined
 def _scratch(size: int) -> Any:
-    """It begins at a cache line."""
+    """Return an array that begins at a cache line."""
     cells = np.empty(size + 16, np.float32)
     return cells[-(cells.ctypes.data // 4) & 15 :]
 
@@ -99,41 +117,49 @@ def _transpose(cells: Any, row_cells: int, rows: int, depth: int, out: Any) -> N
 
 
 @inlined
-def _lay_out(source: Any, first: int, stride: int, count: int, out: Any, like: Any) -> int:
-    """Vectors as cells of the type of `like`, in which `product` runs down them. Returns their depth."""
+def _pack(source: Any, first: int, stride: int, count: int, out: Any, like: Any) -> int:
+    """Copy `count` vectors to `out` in the type of the array `like`, and return how many vectors of cells they fill."""
     if like.itemsize == 4:
         for at in range(count):
             store(out, at * LANES, load(source, first + at * stride))
         return count
     for at in range(0, count, 2):
         second = load(source, first + (at + 1) * stride) if at + 1 < count else full(0)
-        store(out, at // 2 * LANES, paired(load(source, first + at * stride), second))
+        store(out, at // 2 * LANES, pack_pairs(load(source, first + at * stride), second))
     return (count + 1) // 2
 
 
 @inlined
-def _mask(scores: Any, keys: int, first_query: int, reach: int) -> None:
+def _mask(scores: Any, keys: int, first_query: int, sliding_window: int) -> None:
+    """Make the score of a key outside the sliding window hugely negative."""
     for key in range(keys):
         distance = load(_LANE_NUMBERS, 0) + (first_query - key)
-        store(scores, key * LANES, load(scores, key * LANES) - max(distance * distance - reach * reach, 0) * 1e30)
+        store(
+            scores,
+            key * LANES,
+            load(scores, key * LANES) - max(distance * distance - sliding_window * sliding_window, 0) * 1e30,
+        )
 
 
 @inlined
 def _exponentiate(scores: Any, keys: int, scale: float) -> Any:
-    """The numerators of softmax, in place. Returns its denominators."""
-    best, mass = load(scores, 0), full(0)
+    """Turn the scores into softmax's numerators, in place, and return its denominators."""
+    highest, total_weight = load(scores, 0), full(0)
     for at in range(0, keys * LANES, LANES):
-        best = max(best, load(scores, at))
+        highest = max(highest, load(scores, at))
     for at in range(0, keys * LANES, LANES):
-        weight = _exp2((load(scores, at) - best) * scale)
+        weight = _exp2((load(scores, at) - highest) * scale)
         store(scores, at, weight)
-        mass = mass + weight
-    return mass
+        total_weight = total_weight + weight
+    return total_weight
 
 
 @inlined
 def _exp2(x: Any) -> Any:
-    """Within 3e-7 for x up to 0. Adding 1.5 * 2**23 rounds to a whole number, and leaves that in the lowest bits."""
+    """2**x for x up to 0, within 3e-7: a polynomial for the fraction of x, times a power of two for the rest.
+
+    Adding 1.5 * 2**23 to a float32 rounds it to a whole number, and leaves that number in the lowest bits.
+    """
     x, shift = max(x, -127), 1.5 * 2**23 + 127
     whole = x + shift
     rest = x - (whole - shift)

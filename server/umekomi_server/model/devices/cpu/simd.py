@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-# A tile of ROWS vectors fills half of the registers.
+# `matmul_tile` keeps ROWS vectors of sums, which fill half of the CPU's registers.
 LANES, ROWS = (32, 8) if "+avx512f" in _FEATURES else (16, 4)
 _FLOATS, _INTS, _HALVES = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), ir.IntType(32), ir.IntType(16)))
 _SIXTEEN = _INTS([16] * LANES)
@@ -38,16 +38,16 @@ _VECTOR = _Vector(f"float32x{LANES}")
 
 @intrinsic
 def full(_: Any, number: Any) -> Any:
-    return _VECTOR(types.float32), lambda _, builder, __, values: _spread(builder, values[0])
+    return _VECTOR(types.float32), lambda _, builder, __, values: _broadcast(builder, values[0])
 
 
 @intrinsic
 def load(_: Any, array: Any, at: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        place = _place(context, builder, array, values)
+        address = _address(context, builder, array, values)
         if array.dtype == types.float32:
-            return _read(builder, place, _FLOATS)
-        return builder.bitcast(builder.shl(builder.zext(_read(builder, place, _HALVES), _INTS), _SIXTEEN), _FLOATS)
+            return _read(builder, address, _FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(_read(builder, address, _HALVES), _INTS), _SIXTEEN), _FLOATS)
 
     return _VECTOR(array, types.intp), build
 
@@ -55,22 +55,22 @@ def load(_: Any, array: Any, at: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, values: Any) -> None:
-        place, lanes = _place(context, builder, array, values), values[2]
+        address, lanes = _address(context, builder, array, values), values[2]
         if array.dtype == types.uint16:
-            lanes = builder.trunc(_rounded(builder, lanes), _HALVES)
+            lanes = builder.trunc(_to_bfloat16(builder, lanes), _HALVES)
         elif array.dtype == types.uint8:
             lanes = builder.trunc(builder.fptosi(lanes, _INTS), ir.VectorType(ir.IntType(8), LANES))
-        builder.store(lanes, builder.bitcast(place, lanes.type.as_pointer()), align=1)
+        builder.store(lanes, builder.bitcast(address, lanes.type.as_pointer()), align=1)
 
     return types.void(array, types.intp, _VECTOR), build
 
 
 @intrinsic
-def paired(_: Any, first: Any, second: Any) -> Any:
-    """Cells that each hold a lane of both vectors, in bfloat16."""
+def pack_pairs(_: Any, first: Any, second: Any) -> Any:
+    """Round both vectors to bfloat16, and put each lane of the two into one cell."""
 
     def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        low, high = (_rounded(builder, value) for value in values)
+        low, high = (_to_bfloat16(builder, value) for value in values)
         return builder.bitcast(builder.or_(low, builder.shl(high, _SIXTEEN)), _FLOATS)
 
     return _VECTOR(_VECTOR, _VECTOR), build
@@ -95,7 +95,7 @@ def largest(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def as_exponent(_: Any, vector: Any) -> Any:
-    """The powers of two whose exponent fields are the lanes' lowest bits."""
+    """Shift the lowest bits of each lane into the exponent field, which gives a power of two."""
 
     def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTS), _INTS([23] * LANES)), _FLOATS)
@@ -104,11 +104,11 @@ def as_exponent(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def product(_: Any, left: Any, steps: Any, rows: Any, right: Any, depth: Any, like: Any) -> Any:
-    """ROWS vectors of a matrix product over `depth` cells, which hold what the array `like` holds.
+def matmul_tile(_: Any, left: Any, steps: Any, rows: Any, right: Any, depth: Any, like: Any) -> Any:
+    """Multiply ROWS rows of `left` by `right`, and return a vector for each row.
 
-    `steps` lead through `left` to its next row and its next cell. Past `rows` the last row repeats.
-    `right` has a vector of cells for each step of the depth.
+    A row has `depth` cells, in the type of the array `like`. `steps` has the strides of `left`, in cells: to the next
+    row, and to the next cell. If it has fewer `rows` than ROWS, the last one repeats. `right` is `depth` vectors.
     """
     multiply_add = _multiply_add if like.dtype == types.float32 else _multiply_add_pairs
 
@@ -122,7 +122,7 @@ def product(_: Any, left: Any, steps: Any, rows: Any, right: Any, depth: Any, li
         with cgutils.for_range(builder, values[4]) as loop:
             vector = _read(builder, builder.gep(rights, [builder.mul(loop.index, number(LANES))]), _FLOATS)
             for start, into in zip(starts, sums):
-                cell = _spread(builder, builder.load(builder.gep(start, [builder.mul(loop.index, cell_step)])))
+                cell = _broadcast(builder, builder.load(builder.gep(start, [builder.mul(loop.index, cell_step)])))
                 builder.store(multiply_add(builder, cell, vector, builder.load(into)), into)
         return context.make_tuple(builder, signature.return_type, [builder.load(into) for into in sums])
 
@@ -149,22 +149,22 @@ def _multiply_add_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     return builder.shuffle_vector(*results, _INTS(list(range(LANES))))
 
 
-def _spread(builder: Any, number: Any) -> Any:
+def _broadcast(builder: Any, number: Any) -> Any:
     first = builder.insert_element(_FLOATS(None), number, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, _INTS(None))
 
 
-def _place(context: Any, builder: Any, array: Any, values: Any) -> Any:
+def _address(context: Any, builder: Any, array: Any, values: Any) -> Any:
     if array.layout != "C":
         raise TypeError("a kernel's arrays must be contiguous")
     return builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
 
 
-def _read(builder: Any, place: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(place, kind.as_pointer()), align=2)
+def _read(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
 
 
-def _rounded(builder: Any, vector: Any) -> Any:
+def _to_bfloat16(builder: Any, vector: Any) -> Any:
     """The nearest bfloat16, in the low half of each lane."""
     return builder.lshr(builder.add(builder.bitcast(vector, _INTS), _INTS([0x8000] * LANES)), _SIXTEEN)
 
@@ -183,7 +183,7 @@ def _define(function: Any, build: Callable[[Any, Any, Any], Any]) -> None:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         (a, b), kind = values, signature.args[1]
         return build(
-            builder, a, b if kind == _VECTOR else _spread(builder, context.cast(builder, b, kind, types.float32))
+            builder, a, b if kind == _VECTOR else _broadcast(builder, context.cast(builder, b, kind, types.float32))
         )
 
 

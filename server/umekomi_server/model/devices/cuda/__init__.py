@@ -1,1 +1,1 @@
-"""`Ops` on a GPU."""
+"""Running on an NVIDIA GPU."""

@@ -1,4 +1,4 @@
-"""The packed encoder as CUDA graphs: one for each layer and size of batch, so that any depth can be replayed."""
+"""The packed encoder as CUDA graphs. Each layer has its own, so that a batch can stop after any layer."""
 
 from __future__ import annotations
 
@@ -9,35 +9,37 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from umekomi_server.model.architectures import Architecture
+from umekomi_server.model.architectures.base import Architecture
 from umekomi_server.model.batch import Inputs, PackedBatch, pad
 from umekomi_server.model.devices.ops import Ops
 from umekomi_server.model.encoder import PackedEncoder
 
+# A graph has a fixed number of rows, so a batch is padded to the next of these.
 _SIZES = [32, 64, 128, *range(256, 2048, 256), *range(2048, 16_896 + 1, 512)]
 
 
 class GraphedEncoder(PackedEncoder):
-    def __init__(self, architecture: Architecture, ops: Ops, width: int) -> None:
+    def __init__(self, architecture: Architecture, ops: Ops, hidden_size: int) -> None:
         super().__init__(architecture, ops)
-        # A small GPU would be filled by the outputs of the largest batches alone.
-        row_bytes = (len(architecture.layers) + 1) * width * architecture.stream.itemsize
-        self._sizes = [size for size in _SIZES if size * row_bytes < torch.cuda.mem_get_info(self.device)[0] / 4]
-        table = torch.zeros(5 * self._sizes[-1], dtype=torch.int32, device=self.device)
+        device = ops.device
+        # Leave out the sizes whose outputs would take over a quarter of the GPU's free memory.
+        row_bytes = (len(architecture.layers) + 1) * hidden_size * architecture.hidden_dtype.itemsize
+        self._sizes = [size for size in _SIZES if size * row_bytes < torch.cuda.mem_get_info(device)[0] / 4]
+        table = torch.zeros(5 * self._sizes[-1], dtype=torch.int32, device=device)
         self._tables = {size: table[: 5 * size].view(5, size) for size in self._sizes}
-        shape = (len(architecture.layers) + 1, self._sizes[-1], width)
-        self._outputs = list(torch.zeros(shape, dtype=architecture.stream, device=self.device))
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
-        torch.cuda.synchronize(self.device)
+        shape = (len(architecture.layers) + 1, self._sizes[-1], hidden_size)
+        self._outputs = list(torch.zeros(shape, dtype=architecture.hidden_dtype, device=device))
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        torch.cuda.synchronize(device)
         with torch.cuda.stream(stream):
-            # The largest goes first, so that the others find room in its memory.
+            # The largest is captured first, so that the smaller ones can reuse its memory.
             self._graphs = {size: self._capture(size, pool) for size in reversed(self._sizes)}
-        torch.cuda.synchronize(self.device)
+        torch.cuda.synchronize(device)
 
-    def _layers(self, batch: PackedBatch, wanted: set[int]) -> dict[int, Tensor]:
+    def _run_layers(self, batch: PackedBatch, wanted: set[int]) -> dict[int, Tensor]:
         count = len(batch.tokens)
         if count > self._sizes[-1]:
-            return super()._layers(batch, wanted)
+            return super()._run_layers(batch, wanted)
         size = self._sizes[bisect.bisect_left(self._sizes, count)]
         staged = torch.empty((5, size), dtype=torch.int32, pin_memory=True)
         pad(batch.table, staged.numpy())
@@ -48,7 +50,7 @@ class GraphedEncoder(PackedEncoder):
 
     def _capture(self, size: int, pool: object) -> list[torch.cuda.CUDAGraph]:
         inputs, outputs = Inputs.of(self._tables[size], []), [output[:size] for output in self._outputs]
-        steps: list[Callable[[], Tensor]] = [partial(self.architecture.embed, inputs, outputs[0])]
+        steps: list[Callable[[], Tensor]] = [partial(self.architecture.embeddings, inputs, outputs[0])]
         steps += [
             partial(layer, x, inputs, out) for layer, x, out in zip(self.architecture.layers, outputs, outputs[1:])
         ]

@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.devices.ops import AddNorm, Linear, Ops, PreNorm
+from umekomi_server.model.devices.ops import ACTIVATIONS, Activation, AddNorm, AttentionSpec, Function, Ops, PreNorm
+from umekomi_server.model.precision import Precision
 
-_QUERIES, _KEYS = 64, 32
+_QUERIES, _KEYS = 64, 32  # in one tile of the attention kernel
 
 
 @triton.jit
@@ -38,55 +39,60 @@ def _add_norm(
 
 @triton.jit
 def _rotate(
-    qkv: tl.tensor, positions: tl.tensor, turns: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr, LANES: tl.constexpr
+    qkv: tl.tensor,
+    positions: tl.tensor,
+    rotary: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
-    # One program takes a token. Each lane turns a pair of values, half a head apart, in its queries or keys.
+    # One program takes a token. Each lane rotates a pair of values, half a head apart, in its queries or keys.
     token, lane = tl.program_id(0), tl.arange(0, LANES)
     used = lane < HEADS * HEAD
     pair = lane % (HEAD // 2)
-    turn = turns + tl.load(positions + token) * HEAD + pair
-    cos, sin = tl.load(turn), tl.load(turn + HEAD // 2)
+    angle = rotary + tl.load(positions + token) * HEAD + pair
+    cos, sin = tl.load(angle), tl.load(angle + HEAD // 2)
     cells = qkv + token * (3 * HEADS * HEAD) + lane // (HEAD // 2) * HEAD + pair
     first, second = tl.load(cells, used, 0.0).to(tl.float32), tl.load(cells + HEAD // 2, used, 0.0).to(tl.float32)
     tl.store(cells, first * cos - second * sin, used)
     tl.store(cells + HEAD // 2, second * cos + first * sin, used)
 
 
-@triton.jit(do_not_specialize=["tokens", "reach"])
+@triton.jit(do_not_specialize=["tokens", "sliding_window"])
 def _attention(
     qkv: tl.tensor, starts: tl.tensor, ends: tl.tensor, out: tl.tensor,
-    tokens: tl.tensor, reach: tl.tensor, scale: tl.tensor,
+    tokens: tl.tensor, sliding_window: tl.tensor, scale: tl.tensor,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     # One program takes a tile of queries, whichever texts they belong to, so the grid depends only on the token count.
     row = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
     column = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
     in_batch = row < tokens
-    low = tl.maximum(tl.load(starts + row, in_batch, 0), row - reach)
-    high = tl.minimum(tl.load(ends + row, in_batch, 0), row + reach + 1)
+    low = tl.maximum(tl.load(starts + row, in_batch, 0), row - sliding_window)
+    high = tl.minimum(tl.load(ends + row, in_batch, 0), row + sliding_window + 1)
     # Padding has an empty range. It is never read as a key, so what it holds can't reach a text.
     length = tl.maximum(high - low, 0).to(tl.uint32)
     first, stop = tl.min(tl.where(low < high, low, tokens)), tl.max(high)
     query = tl.load(qkv + row[:, None] * (3 * WIDTH) + column[None, :], in_batch[:, None], 0.0)
-    best = tl.full([QUERIES], -1e30, tl.float32)
-    mass = tl.zeros([QUERIES], tl.float32)
-    blend = tl.zeros([QUERIES, HEAD], tl.float32)
+    highest = tl.full([QUERIES], -1e30, tl.float32)
+    total_weight = tl.zeros([QUERIES], tl.float32)
+    weighted = tl.zeros([QUERIES, HEAD], tl.float32)
     for at in range(first, stop, KEYS):  # Triton loads ahead in a for loop, and not in a while loop.
         other = at + tl.arange(0, KEYS)
         cells = qkv + other[:, None] * (3 * WIDTH) + column[None, :]
         key = tl.load(cells + WIDTH, (other < stop)[:, None], 0.0)
         value = tl.load(cells + 2 * WIDTH, (other < stop)[:, None], 0.0)
-        # Unsigned, a key before the range lies far beyond it, so one comparison tests both ends.
-        seen = (other[None, :] - low[:, None]).to(tl.uint32) < length[:, None]
-        score = tl.where(seen, tl.dot(query, tl.trans(key)), float("-inf"))
-        raised = tl.maximum(best, tl.max(score, 1) * scale)
-        share, shrink = tl.exp2(score * scale - raised[:, None]), tl.exp2(best - raised)
-        mass = mass * shrink + tl.sum(share, 1)
+        # As an unsigned number a negative distance is huge, so one comparison tests both ends of the range.
+        is_visible = (other[None, :] - low[:, None]).to(tl.uint32) < length[:, None]
+        score = tl.where(is_visible, tl.dot(query, tl.trans(key)), float("-inf"))
+        new_highest = tl.maximum(highest, tl.max(score, 1) * scale)
+        weights, rescale = tl.exp2(score * scale - new_highest[:, None]), tl.exp2(highest - new_highest)
+        total_weight = total_weight * rescale + tl.sum(weights, 1)
         # 0 * inf is NaN, so an infinite value spoils the tile's other texts too. The engine runs those again.
-        blend = tl.dot(share.to(value.dtype), value, blend * shrink[:, None])
-        best = raised
-    mass = tl.where(low < high, mass, 1.0)
-    tl.store(out + row[:, None] * WIDTH + column[None, :], blend * (1 / mass)[:, None], in_batch[:, None])
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * rescale[:, None])
+        highest = new_highest
+    total_weight = tl.where(low < high, total_weight, 1.0)
+    tl.store(out + row[:, None] * WIDTH + column[None, :], weighted * (1 / total_weight)[:, None], in_batch[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -94,7 +100,7 @@ def _linear_gelu(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     WIDTH: tl.constexpr, INNER: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    # cuBLASLt's own epilogue is GELU's tanh form, which moves real BERT's token vectors to a cosine of 0.9996.
+    # cuBLASLt can fuse only the tanh form of GELU, which moves real BERT's token vectors to a cosine of 0.9996.
     row = tl.program_id(1) * TILE + tl.arange(0, TILE)
     unit = tl.program_id(0) * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE, TILE], tl.float32)
@@ -115,21 +121,23 @@ def _linear_gelu(
 
 
 class TritonOps(Ops):
-    precision, kernels = "float16", "Triton"
-    stream = lookup = torch.float16
-    lanes, bears_capture = 0, True
+    """The shapes of all its work depend on the number of tokens alone, so a CUDA graph can capture it."""
 
-    def linear(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> Linear:
-        if gelu and _fills_tiles(weight):
+    precision, library = Precision.FLOAT16, "Triton"
+    hidden_dtype = embedding_dtype = torch.float16
+    max_shards = None
+
+    def linear(self, weight: Tensor, bias: Tensor, activation: Activation = Activation.NONE) -> Function:
+        if activation is Activation.GELU and _fills_tiles(weight):
             return self._fused_gelu(weight, bias, is_gated=False)
-        weight, bias = self.keep(weight, torch.float16), self.keep(bias, torch.float16)
-        if gelu:
-            return lambda x: F.gelu(F.linear(x.half(), weight, bias))
-        return lambda x: F.linear(x.half(), weight, bias)
+        weight, bias = self.to_device(weight, torch.float16), self.to_device(bias, torch.float16)
+        activate = ACTIVATIONS[activation]
+        return lambda x: activate(F.linear(x.half(), weight, bias))
 
-    def gated_linear(self, weight: Tensor, bias: Tensor) -> Linear:
-        if not _fills_tiles(weight):
-            return super().gated_linear(weight, bias)
+    def gated_linear(self, weight: Tensor, bias: Tensor, activation: Activation) -> Function:
+        if activation is not Activation.GELU or not _fills_tiles(weight):
+            return super().gated_linear(weight, bias, activation)
+        # Interleave the two halves, so that each output and its gate lie in the same tile.
         weight, bias = (torch.stack(both.chunk(2), 1).flatten(0, 1) for both in (weight, bias))
         return self._fused_gelu(weight, bias, is_gated=True)
 
@@ -146,23 +154,24 @@ class TritonOps(Ops):
 
         return apply
 
-    def rotate(self, qkv: Tensor, inputs: Inputs, heads: int, turns: Tensor) -> Tensor:
+    def rotate(self, qkv: Tensor, inputs: Inputs, num_heads: int, rotary: Tensor) -> None:
         width = qkv.shape[1] // 3
-        _rotate[(len(qkv),)](qkv, inputs.positions, turns, heads, width // heads, triton.next_power_of_2(width))
-        return qkv
+        lanes = triton.next_power_of_2(width)
+        _rotate[(len(qkv),)](qkv, inputs.positions, rotary, num_heads, width // num_heads, lanes)
 
-    def attention(self, qkv: Tensor, inputs: Inputs, heads: int, reach: int | None = None) -> Tensor:
+    def attend(self, qkv: Tensor, inputs: Inputs, spec: AttentionSpec) -> Tensor:
         tokens, width = len(qkv), qkv.shape[1] // 3
-        out, head = qkv.new_empty(tokens, width), width // heads
-        scale = math.log2(math.e) / math.sqrt(head)
-        _attention[heads, triton.cdiv(tokens, _QUERIES)](
-            qkv, inputs.starts, inputs.ends, out, tokens, 1 << 24 if reach is None else reach, scale,
-            width, head, _QUERIES, _KEYS, num_warps=4, num_stages=3,
+        out, head_size = qkv.new_empty(tokens, width), width // spec.num_heads
+        sliding_window = 1 << 24 if spec.sliding_window is None else spec.sliding_window
+        scale = math.log2(math.e) / math.sqrt(head_size)
+        _attention[spec.num_heads, triton.cdiv(tokens, _QUERIES)](
+            qkv, inputs.starts, inputs.ends, out, tokens, sliding_window, scale,
+            width, head_size, _QUERIES, _KEYS, num_warps=4, num_stages=3,
         )  # fmt: skip
         return out
 
-    def _fused_gelu(self, weight: Tensor, bias: Tensor, is_gated: bool) -> Linear:
-        weight, bias = self.keep(weight, torch.float16), self.keep(bias, torch.float16)
+    def _fused_gelu(self, weight: Tensor, bias: Tensor, is_gated: bool) -> Function:
+        weight, bias = self.to_device(weight, torch.float16), self.to_device(bias, torch.float16)
         units, width = weight.shape
         inner = units // 2 if is_gated else units
 
@@ -178,7 +187,7 @@ class TritonOps(Ops):
         return apply
 
     def _norm_kernel(self, gain: Tensor, bias: Tensor, eps: float) -> Callable[..., Tensor]:
-        gain, bias, width = self.keep(gain), self.keep(bias), len(gain)
+        gain, bias, width = self.to_device(gain), self.to_device(bias), len(gain)
         lanes = triton.next_power_of_2(width)
 
         def launch(x: Tensor, residual: Tensor | None, sums: Tensor | None, out: Tensor) -> Tensor:

@@ -1,0 +1,24 @@
+"""The forward passes that umekomi runs by itself, on packed batches. Any other encoder runs through transformers."""
+
+from __future__ import annotations
+
+import pkgutil
+
+from umekomi_server.model.architectures.base import Architecture
+from umekomi_server.spec.files import ModelFiles
+
+# By the `model_type` of config.json.
+ARCHITECTURES = {
+    "bert": "umekomi_server.model.architectures.bert:Bert",
+    "roberta": "umekomi_server.model.architectures.bert:Bert",
+    "xlm-roberta": "umekomi_server.model.architectures.bert:Bert",
+    "modernbert": "umekomi_server.model.architectures.modernbert:ModernBert",
+}
+
+
+def architecture_of(files: ModelFiles) -> type[Architecture] | None:
+    """None for a model that must run through transformers."""
+    if (name := ARCHITECTURES.get(files.config["model_type"])) is None:
+        return None
+    architecture: type[Architecture] = pkgutil.resolve_name(name)
+    return architecture if architecture.can_run(files) else None

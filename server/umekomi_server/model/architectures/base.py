@@ -1,0 +1,42 @@
+"""What an architecture gives to the packed encoder."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from umekomi_server.model.batch import Inputs
+from umekomi_server.model.devices.ops import Function, Ops
+from umekomi_server.model.weights import Weights
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import ModelSpec
+
+# The embeddings and each layer return a row for each token. If the last argument is a tensor, they must write their
+# result into it: that is how a CUDA graph gets its output at a fixed address.
+Embeddings = Callable[[Inputs, "Tensor | None"], Tensor]
+Layer = Callable[[Tensor, Inputs, "Tensor | None"], Tensor]
+
+
+class Architecture(abc.ABC):
+    embeddings: Embeddings
+    layers: Sequence[Layer]
+    hidden_dtype: torch.dtype  # of what the layers return
+    # The heads run in float32 on one row for each window: its first token's, or with `heads_read_mean` its mean.
+    pooler: Function | None = None
+    classifier: Function | None = None
+    heads_read_mean = False
+    supports_int8 = False
+
+    @abc.abstractmethod
+    def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        """Take every weight that the model runs. A checkpoint with any left over is refused."""
+
+    @classmethod
+    def can_run(cls, files: ModelFiles) -> bool:
+        """False leaves this variant of the model to transformers. Raise a SetupError if that can't run it either."""
+        names = ("hidden_act", "hidden_activation", "classifier_activation")
+        return all(files.config.get(name, "gelu") == "gelu" for name in names)

@@ -1,0 +1,100 @@
+"""ModernBERT. Its norms come before each block, its positions are rotary, and most layers see only nearby tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from umekomi_server.model.architectures.base import Architecture
+from umekomi_server.model.batch import Inputs
+from umekomi_server.model.devices.ops import Activation, AttentionSpec, Ops, write_into
+from umekomi_server.model.weights import Weights
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.model_spec import ModelSpec
+
+
+class ModernBert(Architecture):
+    hidden_dtype = torch.float32  # The residual stream is never normalised, and grows beyond float16's range.
+
+    def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        every = config.get("global_attn_every_n_layers", 3)
+        layer_types = config.get("layer_types") or [
+            "sliding_attention" if n % every else "full_attention" for n in range(spec.num_layers)
+        ]
+        attention = {kind: _attention_spec(kind, config, spec.max_length, ops) for kind in set(layer_types)}
+        self.embeddings = ModernBertEmbeddings(config, weights, ops)
+        self.layers = [
+            ModernBertLayer(n, attention[layer_types[n]], config, weights, ops) for n in range(spec.num_layers)
+        ]
+        if spec.labels:
+            size, float32_ops, has_bias = spec.hidden_size, Ops(ops.device), config.get("classifier_bias", False)
+            dense = float32_ops.linear(*weights.take_layer("head.dense", size, size, bias=has_bias))
+            norm = ops.norm(*_norm_arguments("head.norm", config, weights))
+            logits = float32_ops.linear(*weights.take_layer("classifier", len(spec.labels), size))
+            self.classifier = lambda x: logits(norm(F.gelu(dense(x))))
+            self.heads_read_mean = config.get("classifier_pooling", "cls") == "mean"
+
+    @classmethod
+    def can_run(cls, files: ModelFiles) -> bool:
+        ropes = [rope for rope in (files.config.get("rope_parameters") or {}).values() if isinstance(rope, dict)]
+        is_scaled = files.config.get("rope_scaling") or any(
+            rope.get("rope_type", "default") != "default" for rope in ropes
+        )
+        return not is_scaled and super().can_run(files)
+
+
+class ModernBertEmbeddings:
+    def __init__(self, config: dict[str, Any], weights: Weights, ops: Ops) -> None:
+        table = weights.take("embeddings.tok_embeddings.weight", config["vocab_size"], config["hidden_size"])
+        self.words = ops.to_device(table, ops.embedding_dtype)
+        self.norm = ops.norm(*_norm_arguments("embeddings.norm", config, weights))
+
+    def __call__(self, inputs: Inputs, out: Tensor | None) -> Tensor:
+        return write_into(out, self.norm(self.words.index_select(0, inputs.ids)))
+
+
+class ModernBertLayer:
+    def __init__(self, number: int, attention: AttentionSpec, config: dict[str, Any], weights: Weights, ops: Ops):
+        name, size, mlp_size = f"layers.{number}", config["hidden_size"], config["intermediate_size"]
+        attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
+        # The first layer has no norm of its own, as the embeddings end in one.
+        self.attention_norm = ops.pre_norm(*_norm_arguments(f"{name}.attn_norm", config, weights)) if number else None
+        self.qkv = ops.linear(*weights.take_layer(f"{name}.attn.Wqkv", 3 * size, size, bias=attention_bias))
+        self.attention = ops.attention(attention)
+        self.attention_output = ops.linear(*weights.take_layer(f"{name}.attn.Wo", size, size, bias=attention_bias))
+        self.mlp_norm = ops.pre_norm(*_norm_arguments(f"{name}.mlp_norm", config, weights))
+        up = weights.take_layer(f"{name}.mlp.Wi", 2 * mlp_size, size, bias=mlp_bias)
+        self.mlp_up = ops.gated_linear(*up, Activation.GELU)
+        self.mlp_down = ops.linear(*weights.take_layer(f"{name}.mlp.Wo", size, mlp_size, bias=mlp_bias))
+        is_last = number == config["num_hidden_layers"] - 1
+        self.final_norm = ops.norm(*_norm_arguments("final_norm", config, weights)) if is_last else None
+
+    def __call__(self, x: Tensor, inputs: Inputs, out: Tensor | None) -> Tensor:
+        x, normed = self.attention_norm(x) if self.attention_norm else (x, x)
+        x, normed = self.mlp_norm(x, self.attention_output(self.attention(self.qkv(normed), inputs)))
+        update = self.mlp_down(self.mlp_up(normed))
+        return write_into(out, self.final_norm(x + update)) if self.final_norm else torch.add(x, update, out=out)
+
+
+def _norm_arguments(name: str, config: dict[str, Any], weights: Weights) -> tuple[Tensor, Tensor, float]:
+    gain, bias = weights.take_layer(name, config["hidden_size"], bias=config.get("norm_bias", False))
+    return gain, bias, config.get("norm_eps", 1e-5)
+
+
+def _attention_spec(layer_type: str, config: dict[str, Any], max_length: int, ops: Ops) -> AttentionSpec:
+    num_heads = config["num_attention_heads"]
+    head_size = config["hidden_size"] // num_heads
+    frequencies = 1.0 / _rope_theta(layer_type, config) ** (torch.arange(0, head_size, 2).float() / head_size)
+    angles = torch.outer(torch.arange(max_length).float(), frequencies)
+    sliding_window = config.get("local_attention", 128) // 2 if layer_type == "sliding_attention" else None
+    return AttentionSpec(num_heads, sliding_window, ops.to_device(torch.stack([angles.cos(), angles.sin()], 1)))
+
+
+def _rope_theta(layer_type: str, config: dict[str, Any]) -> float:
+    if stated := (config.get("rope_parameters") or {}).get(layer_type):  # as transformers 5 saves it
+        return stated["rope_theta"]
+    global_theta = config.get("global_rope_theta", 160_000.0)
+    return global_theta if layer_type == "full_attention" else config.get("local_rope_theta", 10_000.0) or global_theta

@@ -1,0 +1,52 @@
+"""One vector for each word: the mean of its subwords' vectors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from umekomi_server.outputs.groups import Groups, group_by_word
+from umekomi_server.outputs.plan import EncodedTexts
+from umekomi_server.outputs.vectors import VectorPlan
+from umekomi_server.spec.model_spec import ModelSpec, with_pooling
+from umekomi_server.spec.text_options import PromptPooling
+from umekomi_server.spec.tokens import NOT_POOLED, WORD_START, as_array
+from umekomi_shared.errors import InputError
+from umekomi_shared.options import Options
+from umekomi_shared.texts import Text, sides
+
+if TYPE_CHECKING:
+    from umekomi_server.text.tokenizer import Tokenizer
+
+
+class WordsPlan(VectorPlan):
+    one_row_per_text = False
+
+    def __init__(self, spec: ModelSpec, options: Options) -> None:
+        super().__init__(with_pooling(spec, replace(options, pooling_strategy="NONE")), options)
+        self.text_options = self.text_options._replace(
+            pool_special_tokens=False, prompt_pooling=PromptPooling.NOT_WORDS
+        )
+
+    def encode_texts(self, tokenizer: Tokenizer, texts: list[Text]) -> EncodedTexts:
+        """A text's details are the words that get a vector, and their spans."""
+        for index, text in enumerate(texts):
+            if len(sides(text, self.options.is_tokenized)) > 1:
+                raise InputError("is a pair; encode_words takes single texts", index)
+        analyzed, details = tokenizer.analyze(texts, self.text_options, with_morphemes=False), []
+        for index, (text_tokens, (analysis,)) in enumerate(analyzed):
+            if analysis.has_blank_word:
+                raise InputError("has a blank word, which can have no vector", index)
+            # A word has no vector if it was truncated away, or if the model is word vectors that lack it.
+            tokens = as_array(text_tokens)
+            kept = np.flatnonzero(tokens[tokens & WORD_START != 0] & NOT_POOLED == 0).tolist()
+            details.append(([analysis.words[at] for at in kept], [analysis.spans[at] for at in kept]))
+        return EncodedTexts([text.tokens for text in analyzed], details)
+
+    def count_rows(self, tokens: np.ndarray) -> int:
+        return int(np.count_nonzero(tokens & (NOT_POOLED | WORD_START) == WORD_START))
+
+    def groups(self, tokens: np.ndarray) -> Groups:
+        return group_by_word(tokens)

@@ -1,0 +1,161 @@
+"""The one place that loads a model. A pipeline has two stages: a tokenizer, and an engine that runs the weights.
+
+The stages may live in different processes or on different machines. One is loaded first, and hands what the other needs
+over in its info. Their heavy imports are inside the methods, so that a process pays only for the stage that it loads.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgpack
+
+from umekomi_server.model.devices import auto_devices, device_class
+from umekomi_server.model.devices.pace import Pace
+from umekomi_server.outputs import planner
+from umekomi_server.settings import ModelSettings
+from umekomi_server.spec.files import ModelFiles
+from umekomi_server.spec.fingerprint import fingerprint
+from umekomi_server.spec.model_spec import ModelFormat, read_spec
+from umekomi_server.spec.tokens import as_array
+from umekomi_shared.errors import SetupError
+from umekomi_shared.options import Options
+
+if TYPE_CHECKING:
+    from umekomi_server.model.engine import Engine
+    from umekomi_server.model.model import Model
+    from umekomi_server.text.tokenizer import Tokenizer
+
+
+class Stage(enum.IntEnum):
+    TOKENIZER = 0
+    MODEL = 1
+
+
+class TokenizerInfo(NamedTuple):
+    digest: bytes
+    segmenter: str
+    normalization: str
+    vocabulary_size: int
+    sample: bytes  # the tokens of a few texts, on which the model checks its fast paths
+
+
+class ModelInfo(NamedTuple):
+    digest: bytes
+    device: str
+    precision: str  # as `status` shows it
+    pace: Pace
+    # Word vectors bring their own vocabulary. It stays in msgpack, so that the front process can pass it on unread.
+    packed_words: bytes = b""
+
+
+class LoadedPipeline(NamedTuple):
+    tokenizer: Tokenizer
+    tokenizer_info: TokenizerInfo
+    engine: Engine
+    model_info: ModelInfo
+
+
+class Pipeline:
+    def __init__(self, settings: ModelSettings, path: str | None = None) -> None:
+        """Find the model and read its configuration. A worker passes the `path` that the front process has found."""
+        self.settings = settings
+        self.files = ModelFiles(settings.model, path) if path else ModelFiles.find(settings.model, settings.revision)
+        self.spec = read_spec(self.files, settings)
+        self.plan_of = planner(self.spec)
+        self.is_transformer = self.spec.format is ModelFormat.TRANSFORMER
+
+    @property
+    def first_stage(self) -> Stage:
+        """The stage that must be loaded first, because the other needs its info."""
+        return Stage.TOKENIZER if self.is_transformer else Stage.MODEL
+
+    def choose_devices(self, available: Sequence[str]) -> list[str]:
+        """`available` is what `auto` stands for on the machine. Word vectors always stay on the CPU."""
+        if not self.is_transformer:
+            return ["cpu"]
+        return list(available) if self.settings.device == "auto" else self.settings.device.split(",")
+
+    def load_tokenizer(self, model_info: ModelInfo | None = None) -> tuple[Tokenizer, TokenizerInfo]:
+        from umekomi_server.text.scheme import read_scheme, word_vector_scheme
+        from umekomi_server.text.tokenizer import Tokenizer
+
+        if self.is_transformer:
+            scheme = read_scheme(self.files, self.spec, self.settings.segmenter)
+        else:
+            assert model_info
+            scheme = word_vector_scheme(msgpack.unpackb(model_info.packed_words), self.settings.segmenter)
+        tokenizer = Tokenizer(scheme, self.spec, self.settings)
+        return tokenizer, TokenizerInfo(
+            tokenizer.digest, tokenizer.segmenter, tokenizer.normalization, tokenizer.vocabulary_size, tokenizer.sample
+        )
+
+    def load_engine(self, device: str, tokenizer_info: TokenizerInfo | None = None) -> tuple[Engine, ModelInfo]:
+        from umekomi_server.model.engine import Engine
+
+        if self.is_transformer:
+            assert tokenizer_info
+            model, packed_words = self._load_transformer(device, tokenizer_info), b""
+        else:
+            model, packed_words = self._load_word_vectors(device)
+        precision = f"{model.encoder.precision.value} ({model.encoder.library})"
+        info = ModelInfo(model.digest, str(model.device.torch_device), precision, model.device.pace, packed_words)
+        return Engine(model), info
+
+    def load_both(self) -> LoadedPipeline:
+        """Load both stages in this process, on one device."""
+        device = self.choose_devices(auto_devices() if self.settings.device == "auto" else [])[0]
+        if self.first_stage is Stage.MODEL:
+            engine, model_info = self.load_engine(device)
+            return LoadedPipeline(*self.load_tokenizer(model_info), engine, model_info._replace(packed_words=b""))
+        tokenizer, tokenizer_info = self.load_tokenizer()
+        try:
+            return LoadedPipeline(tokenizer, tokenizer_info, *self.load_engine(device, tokenizer_info))
+        except BaseException:
+            tokenizer.close()
+            raise
+
+    def fingerprint(self, tokenizer_info: TokenizerInfo, model_info: ModelInfo) -> str:
+        return fingerprint(self.spec, tokenizer_info.digest, model_info.digest)
+
+    def describe(self, tokenizer_info: TokenizerInfo | None) -> dict[str, Any]:
+        """The part of `status` that is about the model."""
+        spec = self.spec
+        return {
+            "model": self.files.name,
+            "revision": self.files.commit,
+            "segmenter": tokenizer_info.segmenter if tokenizer_info else "",
+            "normalization": tokenizer_info.normalization if tokenizer_info else "",
+            "layers": spec.num_layers,
+            "dimensions": self.plan_of(Options().packed).width,
+            "max_seq_len": spec.max_length,
+            "pooling_layer": list(spec.layers),
+            "pooling_strategy": spec.strategy,
+            "normalize": spec.normalize,
+            "prompts": dict(spec.prompts),
+            "default_prompt": spec.default_prompt,
+            "labels": list(spec.labels),
+        }
+
+    def _load_transformer(self, device: str, tokenizer_info: TokenizerInfo) -> Model:
+        from umekomi_server.model.checkpoint import CheckpointModel
+
+        entries = tokenizer_info.vocabulary_size
+        if entries > (rows := self.files.config.get("vocab_size", entries)):
+            raise SetupError(
+                f"the vocabulary of {self.files.name} has {entries} entries, but its weights only {rows}; "
+                "check that its tokenizer's files are of the same model"
+            )
+        sample = as_array(tokenizer_info.sample)
+        return CheckpointModel(self.files, self.spec, self.settings, device_class(device)(device), sample)
+
+    def _load_word_vectors(self, device: str) -> tuple[Model, bytes]:
+        from umekomi_server.model.model import Model
+        from umekomi_server.model.word_vectors import WordVectorEncoder
+
+        if (precision := self.settings.precision) not in ("auto", "float32"):
+            raise SetupError(f"--precision {precision} is for transformers; word vectors stay in float32")
+        encoder = WordVectorEncoder(self.files)
+        return Model(device_class(device)(device), encoder, encoder.digest()), msgpack.packb(encoder.words)
