@@ -17,8 +17,10 @@ from support.corpus import LONG, distinct
 from support.processes import STAND_IN, UMEKOMI_SERVER, wait_for
 from support.reference import assert_same
 from umekomi import InputError, ModelChangedError
+from umekomi.files.layout import Layout
 from umekomi_server.corpus import embed_corpus
 from umekomi_server.corpus.local import kept_private
+from umekomi_server.corpus.reading import Corpus
 
 TEXTS = [*distinct(700), LONG * 20, "猫\u2028犬"]
 
@@ -148,3 +150,17 @@ def test_with_no_address_the_command_starts_a_ray_of_its_own_on_loopback(tiny, t
     table = pd.read_parquet(tmp_path / "out").sort_values("line")
     assert list(table["line"]) == [1, 3]
     assert_same(list(table["vector"]), tiny.expected(["猫", "犬"], [0]))
+
+
+def test_an_id_that_names_the_folders_of_partitioned_parquet_is_kept(tiny, cluster, tmp_path):
+    pd.DataFrame({"text": TEXTS[:3], "id": list("abc")}).to_parquet(tmp_path / "in", partition_cols=["id"])
+    embed_corpus(tmp_path / "in", tmp_path / "out", model=tiny.folder, precision="float32")
+    table = pd.read_parquet(tmp_path / "out").sort_values("id")
+    assert list(table["id"]) == list("abc")
+    assert_same(list(table["vector"]), tiny.expected(TEXTS[:3]))
+
+
+@pytest.mark.parametrize(("content", "kept"), [("猫\n犬\n", ["file", "line"]), ("id\ttext\n1\t猫\n", ["id"])])
+def test_naming_the_default_column_does_not_make_plain_text_a_table(tmp_path, content, kept):
+    (tmp_path / "in.txt").write_text(content, "utf-8")
+    assert Corpus([str(tmp_path / "in.txt")], Layout(), "text", None).kept == kept

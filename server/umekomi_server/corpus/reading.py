@@ -12,6 +12,7 @@ import pyarrow
 import pyarrow.fs
 import ray
 from ray.data.block import BlockMetadata
+from ray.data.datasource import PathPartitionParser
 
 from umekomi.files.inputs import InputFile
 from umekomi.files.layout import FORMATS, Layout
@@ -41,16 +42,22 @@ class Corpus:
         formats = {layout.format_of(file) for file in self._files}
         if len(formats) > 1 or None in formats:
             raise InputError(f"the files' names don't tell one format; with --format, name one of {', '.join(FORMATS)}")
+        if column == "text" and formats == {"text"} and not id_column and self._is_plain_text():
+            column = None  # The default was spelled out. It doesn't mean that the file is a table.
         self._columns = [Column("--column", column, ("text",), keeps_spaces=True)]
-        if id_column:
-            self._columns.append(Column("--id-column", id_column, keeps_spaces=True))
+        # Parquet may be partitioned into folders such as id=7/, and then the files themselves lack that column.
+        in_folders = PathPartitionParser.of()(self._files[0].name) if formats == {"parquet"} else {}
         first = self._first_table()
-        if not id_column and "id" in first.names:
-            self._columns.append(Column("--id-column", "id", keeps_spaces=True))
+        id_column = id_column or ("id" if "id" in [*first.names, *in_folders] else None)
+        if id_column and id_column not in in_folders:
+            self._columns.append(Column("--id-column", id_column, keeps_spaces=True))
             first = self._first_table()
         self._format, self.description = first.format, first.describe()
         self.column = first.chosen_names[0]
-        self.kept = ["file", "line"] if self._format == "text" else first.chosen_names[-1:]
+        if self._format == "text":
+            self.kept = ["file", "line"]
+        else:
+            self.kept = [id_column] if id_column and id_column in in_folders else first.chosen_names[-1:]
 
     def dataset(self) -> Any:
         wanted = list(dict.fromkeys([self.column, *self.kept]))
@@ -64,6 +71,13 @@ class Corpus:
         return next(
             (file.name for file, first in zip(self._files, self._versions.values()) if file.version() != first), None
         )
+
+    def _is_plain_text(self) -> bool:
+        try:
+            Table(self._files[0], [Column("--column", None)], self._layout)
+        except InputError:
+            return False
+        return True
 
     def _first_table(self) -> Table:
         """The first file that holds anything shows the columns of all."""
