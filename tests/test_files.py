@@ -128,7 +128,7 @@ def test_flags_settle_what_is_not_clear(tmp_path):
         ("in.csv", "text\n猫\n犬,鳥\n", "row 3 has 2 cells where 1 are expected"),
         ("in.csv", 'text\n猫\n"犬\n鳥\n', "row 3 has a stray or unclosed quote"),
         ("in.txt", "id\ttext\n1\t猫\n", "looks like a table"),
-        ("in.txt", "猫\n".encode() * 70_000 + "犬".encode("cp932"), "is not utf-8; name its encoding"),
+        ("in.txt", "猫\n".encode() * 70_000 + "犬".encode("cp932"), "can't be read as utf-8 beyond line .*--encoding"),
         ("in.jsonl", '{"text": "猫"}\n{"text":\n', "line 2 is not a JSON object"),
         ("in.jsonl", '{"text": ["猫"]}', "row 1 has a list in the column text"),
         ("in.json", '[{"text": "猫"}, {"text": "犬"', "item 2 of the array is not valid JSON, or the file is cut"),
@@ -212,8 +212,9 @@ def test_a_cell_that_equals_a_usual_name_never_makes_its_row_the_header(tmp_path
         "一覧, 2024年\nid;text\n1;猫\n2;犬\n",
         ",,単位:円\nid,text,価格\n1,猫,100\n2,犬,200\n",
         "text\n\n猫\n犬\n",
+        "id,text,\n1,猫,\n2,犬",
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_indexes_notes_and_trailing_separators_leave_the_texts_as_they_are(tmp_path, content):
     assert read(tmp_path / "in.csv", content, ids=None) == [["猫"], ["犬"]]
@@ -225,8 +226,12 @@ def test_indexes_notes_and_trailing_separators_leave_the_texts_as_they_are(tmp_p
         ("一覧\ntext\n猫\n", "if row 1 is not the header, pass --header-row", 2),
         ("レビュー\n\ntext\n猫\n", "rows 1 and 3 could each be the header; pass --header-row", 3),
         ("id,text,\na,猫,レビュー\n,,\nb,,質問\n", "rows 1 and 2 could each be the header", 1),
+        ("text,\n猫,要確認\n犬,\n鳥,\n", "if the header is row 1 and not row 2, pass --header-row 1", 1),
+        (",,text\na,x,猫\na,y,犬\nb,x,鳥\n", "if the header is row 1 and not row 2, pass --header-row 1", 1),
+        ("レビュー,集計表\nNo,文章\n1,猫\n2,犬\n", "rows 1 and 2 could each be the header", 2),
+        ("レビュー,2024年度,山田\nNo,文章,星\n1,猫,5\n2,犬,1\n", "rows 1 and 2 could each be the header", 2),
     ],
-    ids=range(3),
+    ids=range(7),
 )
 def test_where_the_shape_does_not_show_the_header_the_user_names_it(tmp_path, content, message, header):
     with pytest.raises(InputError, match=message):
@@ -250,12 +255,29 @@ def test_where_the_shape_does_not_show_the_header_the_user_names_it(tmp_path, co
         ('id\ttext\tmemo\n1\t"最高の\t\n2\t猫\t27"\n', "quotes join rows 2 to 3 into one"),
         ('id\ttext\tmemo\n1\t"最高の\t27"\n', "quotes join the cells of row 2 into one"),
         ('id,text\n1,"最高の\n2,猫\n3,画面は27"\n', "quotes join rows 2 to 4 into one"),
+        ('id\ttext\tmemo\n1\t"最高の\n2\t猫\n3\t画面は27"\n4\t犬\tx\n', "quotes join rows 2 to 4 into one"),
+        ('id,text\n1,"最高の\n2,価格は1,980円\n3,画面は27"\n', "quotes join rows 2 to 4 into one"),
+        ("id,text,星\nR001,猫が\n走った,5\nR002,犬,3\n", "row 3 has 2 of 3 cells and seems to go on from row 2"),
+        ("id,text,memo,\n1,価格は1,980円でした,\n2,猫,\n3,犬,\n", "row 2 has 4 cells where 3"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_separator_quote_or_line_break_that_cuts_rows_wrongly_names_them(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path / ("in.tsv" if "\t" in content else "in.csv"), content, ids=None)
+
+
+def test_a_footer_and_uneven_separators_pass_once_the_user_vouches_for_the_quoting(tmp_path):
+    assert read(tmp_path / "in.csv", "id,text\n1,猫,,\n2,犬\n以上\n", quotes=True) == [
+        ["1", "猫"],
+        ["2", "犬"],
+        ["以上", ""],
+    ]
+
+
+def test_a_spreadsheets_error_is_not_taken_for_a_text(tmp_path):
+    with pytest.raises(InputError, match="row 3 has the error #N/A in the column text"):
+        read(workbook(tmp_path / "in.xlsx", [["id", "text"], [1, "猫"], [2, "#N/A"]]))
 
 
 def test_quotes_that_seem_to_swallow_rows_are_settled_either_way_by_a_flag(tmp_path):

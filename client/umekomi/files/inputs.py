@@ -72,7 +72,8 @@ class InputFile:
         except LookupError:
             raise InputError(f"there is no encoding named {encoding}") from None
         except UnicodeError:
+            where = f" beyond line {count}" if count else ""
             raise InputError(
-                f"something after line {count} is not {encoding}; "
-                "name its encoding with --encoding, unless it is damaged or mixes two"
+                f"it can't be read as {encoding}{where}, so it is damaged, mixes two encodings, or is in another; "
+                "name its encoding with --encoding"
             ) from None

@@ -40,7 +40,7 @@ class Layout:
         group.add_argument(
             "--quotes",
             action=argparse.BooleanOptionalAction,
-            help="whether quotation marks in CSV or TSV enclose cells, or are mere text",
+            help="in CSV or TSV, every text that needs quotation marks has them; or they are mere text",
         )
 
     @classmethod

@@ -13,7 +13,7 @@ from umekomi.files.delimited import RowChecker, delimited_rows
 from umekomi.files.header import Header, find_header
 from umekomi.files.inputs import InputFile
 from umekomi.files.layout import FORMATS, Layout
-from umekomi.files.rows import Row, Rows, is_filled
+from umekomi.files.rows import Row, Rows, figure_kind, is_filled
 from umekomi.files.xlsx import xlsx_rows
 from umekomi_shared.errors import InputError
 
@@ -65,7 +65,7 @@ class Table:
     def __iter__(self) -> Iterator[Row]:
         self.empty_rows = self.title_rows = 0
         header, chosen = self._header.number, list(zip(self._places, self._columns))
-        checker = RowChecker(self.names, self._delimiter, self._layout.quotes is not None) if self._delimiter else None
+        checker = RowChecker(self.names, self._delimiter, self._layout.quotes) if self._delimiter else None
         with self._naming_the_file(), contextlib.closing(self._rows(self._delimiter)) as rows:
             for row in rows:
                 number, cells = row
@@ -190,6 +190,7 @@ class Table:
         number, found = self._header.number, _matches(column, self.names)
         if len(found) == 1:
             rival = next((at for at, cells in self._header.rivals if _matches(column, cells)), None)
+            rival = rival or self._row_that_heads_numbers(found[0])
             if rival and column is self._columns[0]:
                 raise InputError(
                     f"rows {min(rival, number)} and {max(rival, number)} could each be the header; pass --header-row"
@@ -202,7 +203,17 @@ class Table:
             f"it has {len(found) or 'no'} columns named {column.name!r}" if column.name else "the column is not clear"
         )
         hint = f"; if row {number} is not the header, pass --header-row or --no-header" if number else ""
+        if above := [at for at, cells in self._head if at < number and not found and _matches(column, cells)]:
+            hint = f"; or, if the header is row {above[-1]} and not row {number}, pass --header-row {above[-1]}"
         raise InputError(f"{problem}; with {column.flag}, choose one of {listed}{hint}")
+
+    def _row_that_heads_numbers(self, column: int) -> int | None:
+        """The first row of data may be the real header if it has a word in this column, over numbers alone."""
+        if self._layout.header_row or not self._header.number:
+            return None
+        rows = [(at, cells[column]) for at, cells in self._head if at > self._header.number and column < len(cells)]
+        is_figure = [bool(figure_kind(cell)) for _, cell in rows]
+        return rows[0][0] if len(rows) > 2 and not is_figure[0] and all(is_figure[1:]) else None
 
 
 def _matches(column: Column, names: list[Any]) -> list[int]:

@@ -63,6 +63,8 @@ def _result(cell: Any, is_stale: bool) -> Any:
 
 def _shown(cell: Any) -> Any:
     value = cell.value
+    if cell.data_type == "e":
+        return NotText(f"the error {value}", "not text; correct or clear that cell")
     if isinstance(value, str):
         return re.sub("(_x000D_|\r)\n?", "\n", value)
     if isinstance(value, int) and re.fullmatch("0+", cell.number_format):
