@@ -9,11 +9,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from umekomi import InputError
-from umekomi_server.serving.scheduler import MERGE, TOKENIZE, PendingChunk, Scheduler
+from umekomi_server.pipeline import Stage
+from umekomi_server.processes.messages import ModelTaskKind
+from umekomi_server.serving.pending import PendingChunk
+from umekomi_server.serving.scheduler import Scheduler
 
 
 def chunk_of(scheduler, caller, size, id=0):
-    chunk = PendingChunk(b"client", id, caller, b"", 1)
+    chunk = PendingChunk(b"client", id, caller, b"", 1, None, 0.0)
     scheduler.add(chunk, bytes(size))
     return chunk
 
@@ -65,19 +68,19 @@ class AnyOrder(RuleBasedStateMachine):
         tasks = [task for task, _ in batch]
         if fate == "crash":
             self.excused |= {task.chunk for task in tasks if task.crashes}
-            self.scheduler.crashed(tasks, at if tasks[0].crashes else None)
+            self.scheduler.worker_crashed(tasks, at if tasks[0].crashes else None)
         elif fate == "late":
-            self.scheduler.offer_again(tasks)
+            self.scheduler.requeue(tasks)
             self.running.append(batch)
         else:
             if fate == "error":
                 self.excused.add(tasks[0].chunk)
-                self.scheduler.failed(tasks[0], InputError("is bad", 0))
+                self.scheduler.task_failed(tasks[0], InputError("is bad", 0))
             for task, payload in batch:
-                if task.stage == TOKENIZE:
+                if task.stage is Stage.TOKENIZER:
                     self.scheduler.tokenized(task, self.pieces[task.chunk], b"", 0)
                 else:
-                    self.scheduler.computed(task, b"[%s]" % payload if task.mode == MERGE else payload)
+                    self.scheduler.computed(task, b"[%s]" % payload if task.kind is ModelTaskKind.MERGE else payload)
 
     @precondition(lambda self: self.expected)
     @rule(which=st.integers(0, 99))
@@ -89,8 +92,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     @invariant()
     def answers_are_right(self):
-        while self.scheduler.finished:
-            chunk = self.scheduler.finished.pop()
+        for chunk in self.scheduler.take_finished():
             self.answers[chunk] += 1
             assert chunk in self.excused if chunk.error else chunk.frames == self.expected[chunk]
 
@@ -99,7 +101,7 @@ class AnyOrder(RuleBasedStateMachine):
             self.end(0, "done", None)
         self.answers_are_right()
         assert self.answers == Counter(set(self.expected) - self.dropped)
-        assert self.scheduler.unfinished == [0, 0]
+        assert self.scheduler.unfinished_bytes == self.scheduler.unfinished_tokens == 0
 
 
 TestEachChunkIsAnsweredExactlyOnce = AnyOrder.TestCase
@@ -144,8 +146,8 @@ def test_an_endless_stream_of_newcomers_does_not_starve_bulk_work():
 
 def test_a_small_request_asks_for_short_batches_but_the_tail_of_a_bulk_job_does_not():
     scheduler = Scheduler()
-    scheduler.add(PendingChunk(b"", 1, "bulk", b"", 1, arrived=1.0), bytes(5000))
-    scheduler.add(PendingChunk(b"", 2, "bulk", b"", 1, arrived=2.0), bytes(50))
-    assert scheduler.last_hurried < 0
-    scheduler.add(PendingChunk(b"", 3, "someone else", b"", 1, arrived=3.0), bytes(50))
-    assert scheduler.last_hurried == 3.0
+    scheduler.add(PendingChunk(b"", 1, "bulk", b"", 1, None, arrived_at=1.0), bytes(5000))
+    scheduler.add(PendingChunk(b"", 2, "bulk", b"", 1, None, arrived_at=2.0), bytes(50))
+    assert scheduler.last_small_request_at < 0
+    scheduler.add(PendingChunk(b"", 3, "someone else", b"", 1, None, arrived_at=3.0), bytes(50))
+    assert scheduler.last_small_request_at == 3.0

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 import subprocess
 from typing import Any
 
 from umekomi import BertClient
-from umekomi_server.processes.channel import READY
-from umekomi_server.processes.child import Child, setup_message
+from umekomi_server.processes.child import Child
+from umekomi_server.processes.messages import Failed, FrontSetup
 from umekomi_server.settings import DEFAULT_MODEL, Settings
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import SetupError
@@ -24,19 +25,19 @@ class Server:
         chosen = Settings(model, **{"port": 0, **settings})
         self._child = Child("umekomi_server.serving.front")
         try:
-            self._child.channel.send(setup_message(chosen))
-            kind, facts = self._child.channel.receive()
-            if kind != READY:
-                raise SetupError(facts)
+            self._child.channel.send(FrontSetup(dataclasses.asdict(chosen)))
+            ready = self._child.channel.receive()
+            if isinstance(ready, Failed):
+                raise SetupError(ready.reason)
         except BaseException as error:
             self.close(signal.SIGINT)
             raise SetupError("the server died while starting") if isinstance(error, EOFError) else error from None
         self.pid: int = self._child.process.pid
-        self.address: str = facts["address"]  # with the key, if there is one
-        self.bearer_key: str | None = facts["bearer"]
-        self.bert_serving_ports: tuple[int, int] | None = facts["ports"].get("bert-serving")
+        self.address: str = ready.address  # with the key, if there is one
+        self.bearer_key: str | None = ready.bearer_key
+        self.bert_serving_ports: tuple[int, int] | None = ready.ports.get("bert-serving")
         self.http_url: str | None = None
-        if ports := facts["ports"].get("http"):
+        if ports := ready.ports.get("http"):
             self.http_url = chosen.http_url(Address.parse(self.address).host, ports[0])
 
     def client(self, **options: float) -> BertClient:
@@ -48,7 +49,7 @@ class Server:
         try:
             self._child.process.wait(None if hasattr(self, "pid") else 2)
         except subprocess.TimeoutExpired:
-            pass  # It is still downloading, and has no workers yet.
+            pass  # It failed to start and is still downloading, so it has no workers to wait for.
         finally:
             self._child.kill()
             self._child.process.wait()

@@ -17,7 +17,7 @@ from umekomi_server.corpus.local import connected
 from umekomi_server.corpus.output import OutputFolder
 from umekomi_server.corpus.reading import TASK_CPUS
 from umekomi_server.corpus.stages import Embed, JobSetup, Loaded, Tokenize
-from umekomi_server.processes.machine import FOR_MODEL, FOR_OTHERS
+from umekomi_server.processes.machine import MODEL_WORKER_ENVIRONMENT, WORKER_ENVIRONMENT
 from umekomi_server.settings import DEFAULT_MODEL, ModelSettings
 from umekomi_shared.errors import InputError, ModelChangedError, ServerError, SetupError, UmekomiError
 from umekomi_shared.options import Options
@@ -74,8 +74,12 @@ def _run(corpus: reading.Corpus, target: str, setup: JobSetup, tokenizers: int |
     tokenizers = tokenizers or (max(1, min(int(resources["CPU"]) - 2 * gpus, 40 * gpus)) if gpus else models)
     # Ray hands out and retries whole blocks. They are kept small, as vectors are fifty times the size of their text.
     dataset = corpus.dataset().repartition(target_num_rows_per_block=32_768 if gpus else 1024)
-    on_cpu = {"num_cpus": 0.5, "runtime_env": {"env_vars": FOR_OTHERS}}
-    on_device = {"num_cpus": TASK_CPUS, "num_gpus": int(gpus > 0), "runtime_env": {"env_vars": FOR_MODEL}}
+    on_cpu = {"num_cpus": 0.5, "runtime_env": {"env_vars": WORKER_ENVIRONMENT}}
+    on_device = {
+        "num_cpus": TASK_CPUS,
+        "num_gpus": int(gpus > 0),
+        "runtime_env": {"env_vars": MODEL_WORKER_ENVIRONMENT},
+    }
     setup = dataclasses.replace(setup, first_tokenizer=_load_once(Tokenize, setup, on_cpu))
     first_model = _load_once(Embed, setup, on_device)
     setup = dataclasses.replace(setup, first_model=first_model)

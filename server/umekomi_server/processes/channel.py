@@ -1,6 +1,6 @@
-"""msgpack messages between a process and its child, over a socket pair.
+"""A channel carries messages between a process and one of its children, over a socket pair.
 
-A pair has no address for another user to reach and no file to leave behind, and shows at once when a side dies.
+A socket pair has no address that another user could reach, leaves no file behind, and shows at once when one side dies.
 """
 
 from __future__ import annotations
@@ -15,49 +15,45 @@ from typing import Any
 import msgpack
 
 from umekomi_server.processes.machine import release_free_memory
-from umekomi_shared.errors import UmekomiError
+from umekomi_server.processes.messages import Message, from_wire, to_wire
 
-# What a child says, as (kind, content).
-DEVICES, READY, FAILED, AT, DONE = range(5)
+BUSY_POLL_SECONDS = 0.002
+_IDLE_SECONDS = 1  # A worker that has waited this long gives its free memory back to the system.
 _READ_BYTES = 1 << 20
-_IDLE_SECONDS = 1
-WATCH_SECONDS = 0.002
+# msgpack's buffers never shrink. They are replaced after this much data, or they would keep the size of the largest
+# message for months.
+_NEW_PACKER_AFTER, _NEW_UNPACKER_AFTER = 16 << 20, 64 << 20
 
 
 class Channel:
+    """A child uses `send` and `receive`, which block. The front process uses `post`, `flush` and `read`."""
+
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
-        self.is_serving = False
+        self.has_sent_ready = False
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._packer, self._unpacker = _packer(), _unpacker()
-        self._poll = select.poll()  # `select` can't take a descriptor over 1,023, and a busy front hands those on.
+        self._packer, self._unpacker = _new_packer(), _new_unpacker()
+        self._bytes_fed = self._bytes_unpacked = 0
+        # `select.select` fails on a descriptor over 1,023, which a child of a busy front process can be given.
+        self._poll = select.poll()
         self._poll.register(end, select.POLLIN)
-        self._fed = self._whole = 0
-        self._inbox: deque[Any] = deque()
+        self._inbox: deque[Message] = deque()
         self._unsent: deque[memoryview] = deque()
 
-    def send(self, message: Any) -> None:
-        """For a child, which may wait."""
+    def send(self, message: Message) -> None:
         self.socket.sendall(self._pack(message))
 
-    def say_ready(self, facts: dict[str, Any]) -> None:
-        self.send((READY, facts))
-        self.is_serving = True
+    def send_ready(self, message: Message) -> None:
+        self.send(message)
+        self.has_sent_ready = True
 
-    def say_done(self, results: list[Any], restarts: int = 0) -> None:
-        """The result or the error of each task of a batch."""
-        errors = [(at, result.pack()) for at, result in enumerate(results) if isinstance(result, UmekomiError)]
-        for at, _ in errors:
-            results[at] = None
-        self.send((DONE, (results, errors, restarts)))
-
-    def receive(self, watchful: bool = False) -> Any:
-        """`watchful` looks for a moment before it sleeps, as waking takes longer than a small request does."""
-        until = time.monotonic() + WATCH_SECONDS
-        while watchful and not self.has_message() and time.monotonic() < until:
+    def receive(self, busy_polls: bool = False) -> Any:
+        """Wait for the next message. With `busy_polls`, keep looking for a moment before going to sleep."""
+        until = time.monotonic() + BUSY_POLL_SECONDS
+        while busy_polls and not self.has_message() and time.monotonic() < until:
             pass
-        if self.is_serving and not self.has_message(within=_IDLE_SECONDS):
+        if self.has_sent_ready and not self.has_message(within=_IDLE_SECONDS):
             release_free_memory()
         while not self._inbox:
             self._inbox.extend(self.read())
@@ -68,8 +64,8 @@ class Channel:
             self._inbox.extend(self.read())
         return bool(self._inbox)
 
-    def post(self, message: Any) -> bool:
-        """For the front, which may not wait. False means that `flush` must be called when the socket has room."""
+    def post(self, message: Message) -> bool:
+        """Send without blocking. False means that some is left, and `flush` must be called when the socket has room."""
         self._unsent.append(memoryview(self._pack(message)))
         return self.flush()
 
@@ -80,39 +76,38 @@ class Channel:
                 if not self._unsent[0]:
                     self._unsent.popleft()
         except ConnectionError:
-            self._unsent.clear()  # `read` will tell.
+            self._unsent.clear()  # The other side is gone, and the next `read` will report that.
         except BlockingIOError:
             return False
         return True
 
-    def read(self) -> list[Any]:
-        """The messages that one read completes. EOFError means that the other side is gone."""
+    def read(self) -> list[Message]:
+        """Read from the socket once, and return the messages that are now whole. EOFError: the other side is gone."""
         count = 0
         with contextlib.suppress(ConnectionError):
             count = self.socket.recv_into(self._buffer)
         if not count:
             raise EOFError
         self._unpacker.feed(self._buffer[:count])
-        self._fed += count
+        self._bytes_fed += count
         messages = []
-        for message in self._unpacker:
-            messages.append(message)
-            self._whole = self._unpacker.tell()
-        if self._fed > 64 * _READ_BYTES and self._whole == self._fed:
-            # Its buffer never shrinks, and would keep the size of the largest message for months.
-            self._unpacker, self._fed, self._whole = _unpacker(), 0, 0
+        for unpacked in self._unpacker:
+            messages.append(from_wire(unpacked))
+            self._bytes_unpacked = self._unpacker.tell()
+        if self._bytes_unpacked == self._bytes_fed > _NEW_UNPACKER_AFTER:
+            self._unpacker, self._bytes_fed, self._bytes_unpacked = _new_unpacker(), 0, 0
         return messages
 
-    def _pack(self, message: Any) -> bytes:
-        packed = self._packer.pack(message)
-        if len(packed) > 16 * _READ_BYTES:
-            self._packer = _packer()
+    def _pack(self, message: Message) -> bytes:
+        packed = self._packer.pack(to_wire(message))
+        if len(packed) > _NEW_PACKER_AFTER:
+            self._packer = _new_packer()
         return packed
 
 
-def _packer() -> msgpack.Packer:
+def _new_packer() -> msgpack.Packer:
     return msgpack.Packer(unicode_errors="surrogateescape")  # for a path that is not in UTF-8
 
 
-def _unpacker() -> msgpack.Unpacker:
+def _new_unpacker() -> msgpack.Unpacker:
     return msgpack.Unpacker(max_buffer_size=0, use_list=False, unicode_errors="surrogateescape")

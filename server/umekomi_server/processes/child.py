@@ -1,9 +1,8 @@
-"""Starting a child process, and what every child does around its own `run(channel)`."""
+"""Starting a child process. A child is a module with a function `run(channel)`, which this module calls."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib
 import logging
 import os
@@ -13,17 +12,16 @@ import subprocess
 import sys
 import threading
 import traceback
-from typing import Any
 
-from umekomi_server.processes.channel import FAILED, Channel
-from umekomi_server.settings import Settings
+from umekomi_server.processes.channel import Channel
+from umekomi_server.processes.messages import Failed
 from umekomi_shared.errors import UmekomiError
 
 log = logging.getLogger("umekomi")
 
 
 class Child:
-    """It leads a process group, so that Ctrl-C reaches only its parent and `kill` reaches its own children."""
+    """It has a process group of its own. So Ctrl-C reaches only its parent, and `kill` also ends its own children."""
 
     def __init__(self, module: str, environment: dict[str, str] | None = None) -> None:
         ours, theirs = socket.socketpair()
@@ -46,15 +44,6 @@ class Child:
         self.channel.socket.close()
 
 
-def setup_message(settings: Settings, *more: Any) -> tuple[Any, ...]:
-    return (dataclasses.asdict(settings), *more)
-
-
-def receive_setup(channel: Channel) -> tuple[Any, ...]:
-    settings, *more = channel.receive()
-    return (Settings(**settings), *more)
-
-
 def start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s umekomi: %(message)s", "%Y-%m-%d %H:%M:%S"))
@@ -64,12 +53,12 @@ def start_logging() -> None:
 
 
 def log_fault(where: str, error: BaseException) -> None:
-    """Without the exception's message, which may quote a user's text."""
+    """Log the traceback without the exception's message, which may quote a user's text."""
     log.error("%s in %s:\n%s", type(error).__name__, where, "".join(traceback.format_tb(error.__traceback__)).rstrip())
 
 
 def _die_with_parent() -> None:
-    os.read(0, 1)  # Nothing is ever written, so this returns when the parent is gone, however it went.
+    os.read(0, 1)  # The parent never writes to this pipe, so the read returns only when the parent is gone.
     os.killpg(0, signal.SIGKILL)
 
 
@@ -86,13 +75,13 @@ def _main(module: str, descriptor: str) -> None:
     except (EOFError, ConnectionError):
         pass
     except UmekomiError as error:
-        channel.send((FAILED, str(error)))
+        channel.send(Failed(str(error)))
     except Exception as error:
-        if channel.is_serving:
+        if channel.has_sent_ready:
             log_fault(module, error)
         else:
             traceback.print_exc()
-            channel.send((FAILED, f"{type(error).__name__}: {error}"))
+            channel.send(Failed(f"{type(error).__name__}: {error}"))
     os.killpg(0, signal.SIGKILL)
 
 

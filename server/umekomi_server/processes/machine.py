@@ -9,14 +9,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# The environments of worker processes.
-FOR_OTHERS = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-FOR_MODEL = FOR_OTHERS | {
+WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+MODEL_WORKER_ENVIRONMENT = WORKER_ENVIRONMENT | {
     # glibc would give each large array back to the kernel and fault it in again, for every layer of every batch.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MALLOC_ARENA_MAX": "1",
-    # An idle OpenMP thread would spin for milliseconds on a core that a lane or a tokenizer needs.
+    # An idle OpenMP thread would spin for milliseconds on a core that a shard or a tokenizer needs.
     "GOMP_SPINCOUNT": "40000",
     # oneDNN, and torch in front of it, would each keep the code for 1,024 shapes.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192",
@@ -46,13 +45,15 @@ def cpu_quotas(root: Path) -> Iterator[int]:
 
 
 def release_free_memory() -> None:
-    """glibc keeps what loading a model or a large batch has freed."""
+    """Give freed memory back to the system. Otherwise glibc keeps what loading a model or a large batch needed."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def tokenizers_for(gpus: int, segmenter: str) -> int:
-    """With the one that is kept for small requests, which is mostly idle."""
+def tokenizer_count(gpus: int, segmenter: str) -> int:
+    """As many as can keep the model busy, and one more that is kept for small requests and is mostly idle."""
     cores = usable_cores()
-    useful = gpus * (40 if segmenter == "jumanpp" else 8 if segmenter.startswith("mecab") else 12) or min(cores // 2, 2)
-    return 1 + max(1, min(useful, cores - gpus - 1))
+    per_gpu = 40 if segmenter == "jumanpp" else 8 if segmenter.startswith("mecab") else 12
+    useful = gpus * per_gpu if gpus else min(cores // 2, 2)
+    free_cores = cores - gpus - 1  # The front process takes a core, and so does each GPU's worker.
+    return 1 + max(1, min(useful, free_cores))

@@ -1,63 +1,79 @@
-"""The process that owns one device and turns pieces into rows."""
+"""The process that owns one device, and turns pieces of tokens into rows."""
 
 from __future__ import annotations
 
 import gc
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
+from umekomi_server.model.devices import auto_devices
 from umekomi_server.model.engine import Engine, PlannedPiece, Result, RunningBatch
 from umekomi_server.outputs.plan import Plan
-from umekomi_server.pipeline import Pipeline, TokenizerInfo
-from umekomi_server.processes.channel import AT, DEVICES, Channel
-from umekomi_server.processes.child import receive_setup
-from umekomi_server.serving.scheduler import MERGE, PARTIAL
+from umekomi_server.pipeline import Pipeline
+from umekomi_server.processes.channel import Channel
+from umekomi_server.processes.messages import (
+    ComputeBatch,
+    Computed,
+    DevicesFound,
+    ModelReady,
+    ModelSetup,
+    ModelTaskKind,
+    Progress,
+    split_errors,
+)
+from umekomi_server.settings import Settings
+
+
+class _Unanswered(NamedTuple):
+    running: RunningBatch
+    merged: dict[int, Result]  # the results of the batch's MERGE tasks, by their index. They need no device.
 
 
 def run(channel: Channel) -> None:
-    channel.send((DEVICES, torch.cuda.device_count() if torch.cuda.is_available() else 0))
-    settings, path, from_tokenizer, device, threads = receive_setup(channel)
-    torch.set_num_threads(threads)
-    pipeline = Pipeline(settings, path)
-    engine, info = pipeline.load_engine(device, from_tokenizer and TokenizerInfo(*from_tokenizer))
-    gc.collect()
-    gc.freeze()
-    channel.say_ready({"digest": info.digest, "handover": info, "precision": info.precision})
-    del info
-    _serve(channel, engine, pipeline.plan_of)
-
-
-def _serve(channel: Channel, engine: Engine, plan_of: Callable[[bytes], Plan]) -> None:
-    """Batches are answered in the order given. On a GPU the next is launched while one runs."""
-    running: deque[tuple[RunningBatch, dict[int, Result]]] = deque()
+    """On a GPU, the next batch is launched while one is still running."""
+    engine, plan_of = _load(channel)
+    unanswered: deque[_Unanswered] = deque()
 
     def answer_oldest() -> None:
-        launched, merges = running.popleft()
-        results: list[Any] = engine.collect(launched)
-        for at, merged in merges.items():
-            results.insert(at, merged)
-        channel.say_done(results)
+        running, merged = unanswered.popleft()
+        results = engine.collect(running)
+        for at, result in merged.items():
+            results.insert(at, result)
+        channel.send(Computed(*split_errors(results)))
 
     while True:
-        if running and not channel.has_message():
-            if running[0][0].is_done:
+        if unanswered and not channel.has_message():
+            if unanswered[0].running.is_done:
                 answer_oldest()
             continue
-        is_suspect, _, tasks = channel.receive(watchful=engine.model.device.pace.busy_polls)
-        works = [
-            PlannedPiece(plan_of(options), data, mode == PARTIAL) for options, mode, data in tasks if mode != MERGE
-        ]
-        if is_suspect and works:
-            while running:
+        batch: ComputeBatch = channel.receive(engine.model.device.pace.busy_polls)
+        pieces, merged = [], {}
+        for at, (options, kind, payload) in enumerate(batch.tasks):
+            if kind == ModelTaskKind.MERGE:
+                merged[at] = engine.merge(plan_of(options), payload)
+            else:
+                pieces.append(PlannedPiece(plan_of(options), payload, kind == ModelTaskKind.PARTIAL))
+        if batch.reports_progress and pieces:  # Such a batch has only one task.
+            while unanswered:
                 answer_oldest()
-            channel.say_done([engine.run_by_window(works[0], lambda index: channel.send((AT, index)))])
+            result = engine.run_by_window(pieces[0], lambda index: channel.send(Progress(index)))
+            channel.send(Computed(*split_errors([result])))
             continue
-        merges = {
-            at: engine.merge(plan_of(options), data) for at, (options, mode, data) in enumerate(tasks) if mode == MERGE
-        }
-        running.append((engine.launch(works), merges))
-        if running[0][0].is_done:
+        unanswered.append(_Unanswered(engine.launch(pieces), merged))
+        if unanswered[0].running.is_done:
             answer_oldest()
+
+
+def _load(channel: Channel) -> tuple[Engine, Callable[[bytes], Plan]]:
+    channel.send(DevicesFound(auto_devices()))
+    setup: ModelSetup = channel.receive()
+    torch.set_num_threads(setup.threads)
+    pipeline = Pipeline(Settings(**setup.settings), setup.path)
+    engine, info = pipeline.load_engine(setup.device, setup.tokenizer_info)
+    gc.collect()
+    gc.freeze()  # The garbage collector need never again walk through all that torch and the model hold.
+    channel.send_ready(ModelReady(info))
+    return engine, pipeline.plan_of

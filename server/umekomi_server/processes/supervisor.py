@@ -1,101 +1,168 @@
-"""Keeps each worker process running: starts it, notices its death, and starts it again after a growing pause."""
+"""The supervisor keeps the worker processes running. It restarts one that dies, after a pause that grows.
+
+It knows nothing of their work. What happens to them is queued as events, which the front process's loop takes.
+"""
 
 from __future__ import annotations
 
-import functools
+import enum
 import selectors
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from umekomi_server.processes.channel import FAILED
 from umekomi_server.processes.child import Child, log
-from umekomi_server.processes.machine import FOR_MODEL, FOR_OTHERS
-from umekomi_server.serving.scheduler import Task
+from umekomi_server.processes.machine import MODEL_WORKER_ENVIRONMENT, WORKER_ENVIRONMENT
+from umekomi_server.processes.messages import Computed, Failed, Message, Tokenized
 
-_LONGEST_PAUSE = 30.0
-_STEADY_SECONDS = 10.0  # A worker that has been up this long is not in a crash loop.
+_MAX_PAUSE_SECONDS = 30.0
+_STABLE_SECONDS = 10.0  # A worker that has been up this long is not in a crash loop.
+_MAX_START_SECONDS = 600
+
+
+class Role(enum.Enum):
+    TOKENIZER = "tokenizer"
+    MODEL = "model"
+    HTTP = "http"
+    BERT_SERVING = "bert-serving"
+
+
+_MODULES = {
+    Role.TOKENIZER: "umekomi_server.processes.tokenizer_worker",
+    Role.MODEL: "umekomi_server.processes.model_worker",
+    Role.HTTP: "umekomi_server.gateways.http.server",
+    Role.BERT_SERVING: "umekomi_server.gateways.bert_serving.server",
+}
+
+
+class WorkerState(enum.Enum):
+    DOWN = enum.auto()
+    AWAITING_SETUP = enum.auto()
+    LOADING = enum.auto()
+    READY = enum.auto()
 
 
 @dataclass(eq=False)
 class Worker:
-    role: str  # tokenizer, model, http or bert-serving
-    module: str
-    device: str = ""
+    """A place for one process, which outlasts the processes that fill it. Only the supervisor changes it."""
+
+    role: Role
+    state: WorkerState = WorkerState.DOWN
     child: Child | None = None
-    has_setup: bool = False
-    is_ready: bool = False
-    facts: dict[str, Any] = field(default_factory=dict)
-    started: float = 0.0
-    due: float = 0.0  # when to start it again
+    started_at: float = 0.0
+    restart_at: float = 0.0
     restarts: int = 0
     crashes_in_a_row: int = 0
     failed_starts: int = 0
-    failure: str = ""
-    # What the dispatcher knows of it.
-    batches: deque[list[Task]] = field(default_factory=deque)
-    busy_since: float = 0.0
-    heard: float = 0.0
-    at: int | None = None
-    is_late: bool = False
-    budget: float = 0.0
+    last_failure: str = ""  # It completes the sentence "The worker ...".
 
     @property
-    def state(self) -> str:
-        if self.is_ready:
-            return "busy" if self.batches else "idle"
-        return "crash loop" if self.crashes_in_a_row > 2 else "starting"
+    def is_ready(self) -> bool:
+        return self.state is WorkerState.READY
+
+
+class Started(NamedTuple):
+    """A new process is waiting for its setup."""
+
+    worker: Worker
+
+
+class Received(NamedTuple):
+    worker: Worker
+    message: Message
+
+
+class Died(NamedTuple):
+    worker: Worker
+    reason: str | None  # if the worker gave one
+
+
+Event = Started | Received | Died
 
 
 class Supervisor:
-    def __init__(
-        self,
-        selector: selectors.BaseSelector,
-        on_message: Callable[[Worker, int, Any], None],
-        on_death: Callable[[Worker], None],
-    ) -> None:
-        self._selector, self._on_message, self._on_death = selector, on_message, on_death
-        self.workers: list[Worker] = []
-        self._dying: list[subprocess.Popen[bytes]] = []
+    """It registers each worker's channel with the selector. Call `read` for those that the selector reports."""
 
-    def add(self, worker: Worker) -> Worker:
-        self.workers.append(worker)
+    def __init__(self, selector: selectors.BaseSelector) -> None:
+        self._selector = selector
+        self.workers: list[Worker] = []
+        self.events: deque[Event] = deque()
+        self._dying: list[subprocess.Popen[bytes]] = []  # A killed process that holds a GPU takes a while to exit.
+
+    def add(self, role: Role) -> Worker:
+        self.workers.append(worker := Worker(role))
         self._start(worker)
         return worker
 
-    def post(self, worker: Worker, message: Any) -> None:
+    def remove(self, worker: Worker) -> None:
+        """Forget a worker that has died, so that it is not restarted."""
+        self.workers.remove(worker)
+
+    def send_setup(self, worker: Worker, message: Message) -> None:
+        worker.state = WorkerState.LOADING
+        self.send(worker, message)
+
+    def mark_ready(self, worker: Worker) -> None:
+        worker.state, worker.failed_starts = WorkerState.READY, 0
+
+    def send(self, worker: Worker, message: Message) -> None:
         assert worker.child
         if not worker.child.channel.post(message):
-            self._watch(worker, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            self._selector.modify(worker.child.channel.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, worker)
 
-    def replace(self, worker: Worker, cause: str) -> None:
+    def read(self, worker: Worker, mask: int) -> None:
+        """Queue the worker's messages as events, and go on with any message to it that is only partly sent."""
+        assert worker.child
+        channel = worker.child.channel
+        if mask & selectors.EVENT_WRITE and channel.flush():
+            self._selector.modify(channel.socket, selectors.EVENT_READ, worker)
+        try:
+            messages = channel.read() if mask & selectors.EVENT_READ else []
+        except BlockingIOError:
+            return
+        except EOFError:
+            self.kill(worker, "died")
+            return
+        for message in messages:
+            if isinstance(message, Failed):
+                self.kill(worker, f"failed: {message.reason}", message.reason)
+                return
+            if isinstance(message, (Tokenized, Computed)):
+                worker.crashes_in_a_row = 0
+            self.events.append(Received(worker, message))
+
+    def kill(self, worker: Worker, failure: str, reason: str | None = None) -> None:
+        """End the worker's process. `restart_due` starts another."""
         assert worker.child
         self._selector.unregister(worker.child.channel.socket)
         worker.child.kill()
-        self._dying.append(worker.child.process)  # A process that holds a GPU takes a while to go.
+        self._dying.append(worker.child.process)
         now = time.monotonic()
-        if worker.is_ready and now - worker.started > _STEADY_SECONDS:
+        if worker.is_ready and now - worker.started_at > _STABLE_SECONDS:
             worker.crashes_in_a_row = 0
-        pause = min(_LONGEST_PAUSE, 0.25 * (2 ** min(worker.crashes_in_a_row, 10) - 1))
+        worker.restart_at = now + min(_MAX_PAUSE_SECONDS, 0.25 * (2 ** min(worker.crashes_in_a_row, 10) - 1))
         worker.crashes_in_a_row += 1
         worker.failed_starts = 0 if worker.is_ready else worker.failed_starts + 1
-        worker.child, worker.is_ready, worker.has_setup = None, False, False
-        worker.due, worker.failure = now + pause, cause
-        self._on_death(worker)
+        worker.state, worker.child, worker.last_failure = WorkerState.DOWN, None, failure
+        self.events.append(Died(worker, reason))
 
-    def tend(self, now: float) -> None:
+    def kill_slow_starters(self, now: float) -> None:
+        for worker in self.workers:
+            if worker.child and not worker.is_ready and now - worker.started_at > _MAX_START_SECONDS:
+                self.kill(worker, "was stuck while starting")
+
+    def restart_due(self, now: float) -> None:
         self._dying = [process for process in self._dying if process.poll() is None]
         for worker in self.workers:
-            if worker.child is None and now >= worker.due:
-                log.warning("starting a new %s worker; the last one %s", worker.role, worker.failure)
+            if worker.state is WorkerState.DOWN and now >= worker.restart_at:
+                log.warning("starting a new %s worker; the last one %s", worker.role.value, worker.last_failure)
                 worker.restarts += 1
                 try:
                     self._start(worker)
                 except OSError as error:
-                    worker.due, worker.failure = now + 5, f"could not be started: {error.strerror}"
+                    worker.restart_at, worker.last_failure = now + 5, f"could not be started: {error.strerror}"
                     worker.failed_starts += 1
 
     def close(self) -> None:
@@ -106,31 +173,9 @@ class Supervisor:
             process.wait()
 
     def _start(self, worker: Worker) -> None:
-        environment = FOR_MODEL if worker.role == "model" else FOR_OTHERS
-        worker.child, worker.started = Child(worker.module, environment), time.monotonic()
+        environment = MODEL_WORKER_ENVIRONMENT if worker.role is Role.MODEL else WORKER_ENVIRONMENT
+        worker.child = Child(_MODULES[worker.role], environment)
+        worker.state, worker.started_at = WorkerState.AWAITING_SETUP, time.monotonic()
         worker.child.channel.socket.setblocking(False)
-        self._selector.register(
-            worker.child.channel.socket, selectors.EVENT_READ, functools.partial(self._serve, worker)
-        )
-
-    def _watch(self, worker: Worker, events: int) -> None:
-        assert worker.child
-        self._selector.modify(worker.child.channel.socket, events, functools.partial(self._serve, worker))
-
-    def _serve(self, worker: Worker, events: int) -> None:
-        child = worker.child
-        assert child
-        if events & selectors.EVENT_WRITE and child.channel.flush():
-            self._watch(worker, selectors.EVENT_READ)
-        try:
-            messages = child.channel.read() if events & selectors.EVENT_READ else []
-        except BlockingIOError:
-            return
-        except EOFError:
-            self.replace(worker, "died")
-            return
-        for kind, content in messages:
-            if kind == FAILED:
-                self.replace(worker, f"failed: {content}")
-            elif worker.child is child:
-                self._on_message(worker, kind, content)
+        self._selector.register(worker.child.channel.socket, selectors.EVENT_READ, worker)
+        self.events.append(Started(worker))

@@ -1,16 +1,25 @@
-"""The process that turns chunks of text into pieces."""
+"""The process that turns chunks of text into pieces of tokens."""
 
 from __future__ import annotations
 
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
 
 from umekomi_server.outputs.plan import Plan
-from umekomi_server.pipeline import ModelInfo, Pipeline
-from umekomi_server.processes.channel import AT, Channel
-from umekomi_server.processes.child import receive_setup
+from umekomi_server.pipeline import Pipeline
+from umekomi_server.processes.channel import Channel
+from umekomi_server.processes.messages import (
+    Progress,
+    TokenizeBatch,
+    Tokenized,
+    TokenizerReady,
+    TokenizerSetup,
+    split_errors,
+)
+from umekomi_server.settings import Settings
 from umekomi_server.spec.tokens import TokenizedChunk
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared.errors import InputError, LimitError, UmekomiError
@@ -18,53 +27,59 @@ from umekomi_shared.texts import TOO_DEEP
 
 
 def run(channel: Channel) -> None:
-    settings, path, from_model = receive_setup(channel)
-    pipeline = Pipeline(settings, path)
-    tokenizer, info = pipeline.load_tokenizer(from_model and ModelInfo(*from_model))
-    plan_of = pipeline.plan_of
-    del pipeline, from_model
-    gc.freeze()
-    channel.say_ready({"digest": info.digest, "handover": info, "segmenter": info.segmenter})
+    tokenizer, plan_of = _load(channel)
     while True:
-        is_suspect, piece_tokens, chunks = channel.receive()
-        restarts = tokenizer.segmenter_restarts
-        results: list[Any] = [read_texts(body, rows) for _, rows, body in chunks]
-        sharing: dict[bytes, list[int]] = {}
-        for at, (options, _, _) in enumerate(chunks):
-            if type(results[at]) is list:
-                sharing.setdefault(options, []).append(at)
-        for options, members in sharing.items():
-            plan, texts = plan_of(options), [results[at] for at in members]
-            if is_suspect:
-                _try_each_text(channel, tokenizer, texts[0], plan)
-            for at, result in zip(members, _tokenized(tokenizer, texts, plan, piece_tokens)):
+        batch: TokenizeBatch = channel.receive()
+        restarts_before = tokenizer.segmenter_restarts
+        # Each task's result is its texts at first, and is then replaced by their tokens.
+        results: list[Any] = [read_texts(task.texts, task.text_count) for task in batch.tasks]
+        by_options: dict[bytes, list[int]] = {}
+        for at, task in enumerate(batch.tasks):
+            if not isinstance(results[at], UmekomiError):
+                by_options.setdefault(task.options, []).append(at)
+        for options, indices in by_options.items():
+            plan, chunks = plan_of(options), [results[at] for at in indices]
+            if batch.reports_progress:
+                _try_each_text(channel, tokenizer, chunks[0], plan)
+            for at, result in zip(indices, _tokenize(tokenizer, chunks, plan, batch.piece_tokens)):
                 results[at] = result
-        channel.say_done(results, tokenizer.segmenter_restarts - restarts)
+        channel.send(Tokenized(*split_errors(results), tokenizer.segmenter_restarts - restarts_before))
 
 
-def read_texts(body: bytes, rows: int) -> list[Any] | UmekomiError:
+def read_texts(body: bytes, count: int) -> list[Any] | UmekomiError:
     try:
         texts = msgpack.unpackb(body, max_map_len=0)
     except msgpack.StackError:
         return LimitError(f"the texts are {TOO_DEEP}")
     except (ValueError, TypeError):
         texts = None
-    return texts if type(texts) is list and len(texts) == rows else InputError("the request's texts can't be read")
+    return texts if type(texts) is list and len(texts) == count else InputError("the request's texts can't be read")
 
 
-def _tokenized(
+def _load(channel: Channel) -> tuple[Tokenizer, Callable[[bytes], Plan]]:
+    setup: TokenizerSetup = channel.receive()
+    pipeline = Pipeline(Settings(**setup.settings), setup.path)
+    tokenizer, info = pipeline.load_tokenizer(setup.model_info)
+    gc.freeze()  # The garbage collector need never again walk through the vocabulary.
+    channel.send_ready(TokenizerReady(info))
+    return tokenizer, pipeline.plan_of
+
+
+def _tokenize(
     tokenizer: Tokenizer, chunks: list[Any], plan: Plan, piece_tokens: int
 ) -> list[TokenizedChunk | UmekomiError]:
+    """Tokenize the chunks together. If that fails, do each alone, so that only the chunk at fault gets the error."""
     try:
         return [*plan.tokenize(tokenizer, chunks, piece_tokens)]
     except UmekomiError as error:
         if len(chunks) == 1:
             return [error]
-    return [_tokenized(tokenizer, [chunk], plan, piece_tokens)[0] for chunk in chunks]
+    return [_tokenize(tokenizer, [chunk], plan, piece_tokens)[0] for chunk in chunks]
 
 
 def _try_each_text(channel: Channel, tokenizer: Tokenizer, texts: list[Any], plan: Plan) -> None:
+    """If one of the texts crashes this process, the last message tells the front process which."""
     for index, text in enumerate(texts):
-        channel.send((AT, index))
-        _tokenized(tokenizer, [[text]], plan, 1 << 20)
-    channel.send((AT, None))
+        channel.send(Progress(index))
+        _tokenize(tokenizer, [[text]], plan, 1 << 20)
+    channel.send(Progress(None))

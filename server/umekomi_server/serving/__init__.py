@@ -1,1 +1,1 @@
-"""The front, its scheduler, and the worker processes."""
+"""The front process, which stands between the clients and the workers. Begin with front.py."""

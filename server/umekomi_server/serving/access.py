@@ -20,21 +20,21 @@ from umekomi_shared.errors import SetupError
 
 @dataclass(frozen=True, repr=False)
 class Key:
-    """The server's own secret, and the one that its users share."""
+    """The server's own secret key, and the secret key that all its users share."""
 
     server: bytes
     client: bytes
 
     @classmethod
     def load(cls, file: str, replace: bool = False) -> Key:
-        """It is made on first use."""
+        """Read the key file, and make it first if there is none."""
         try:
             path = Path(file).expanduser()
         except RuntimeError:
             raise SetupError(f"there is no home folder to keep {file} in; set HOME, or choose a --key-file") from None
         try:
             if replace or not path.exists():
-                _write_new(path, replace)
+                _write_new_key(path, replace)
             if path.stat().st_mode & 0o077:
                 raise SetupError(f"other users can read {path}; run `umekomi-server key --replace`, or chmod 600 it")
             saved = json.loads(path.read_text())
@@ -53,7 +53,7 @@ class Key:
 
     @property
     def bearer(self) -> str:
-        """For HTTP, which may go unencrypted. It doesn't give away the rest."""
+        """The key for HTTP. That may be unencrypted, so the ZeroMQ key can't be worked out from it."""
         return hashlib.sha256(b"bearer" + self.client).hexdigest()[:48]
 
 
@@ -77,14 +77,14 @@ def _public(secret: bytes) -> bytes:
     return z85.decode(zmq.curve_public(z85.encode(secret)))
 
 
-def _write_new(path: Path, replace: bool) -> None:
+def _write_new_key(path: Path, replace: bool) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, "key")
-        draft.touch(0o600)
-        draft.write_text(json.dumps({"format": 1, "server": os.urandom(32).hex(), "client": os.urandom(32).hex()}))
+        temporary = Path(folder, "key")
+        temporary.touch(0o600)
+        temporary.write_text(json.dumps({"format": 1, "server": os.urandom(32).hex(), "client": os.urandom(32).hex()}))
         if replace:
-            draft.replace(path)
+            temporary.replace(path)
         else:
-            with contextlib.suppress(FileExistsError):  # Another server that shares the key was first.
-                os.link(draft, path)
+            with contextlib.suppress(FileExistsError):  # Another server that shares the file has just made it.
+                os.link(temporary, path)

@@ -1,44 +1,61 @@
-"""How much the server holds for whom, and whether it takes more. What it turns away, the client sends again."""
+"""Admission bounds the memory that the server holds for its clients. A client sends again what is turned away.
+
+The capacity is split in two. The reserve is for tiny chunks alone, so that bulk work can never shut them out.
+"""
 
 from __future__ import annotations
 
-from umekomi_server.outputs.plan import Plan
-from umekomi_server.serving.scheduler import PendingChunk
+from umekomi_server.serving.pending import PendingChunk
 
-_OVERHEAD = 1024
-
-
-def estimate(body: int, rows: int, plan: Plan) -> int:
-    """The most that a chunk is likely to hold at any time: its text, its tokens, and its reply."""
-    return _OVERHEAD + plan.estimate_bytes(body, rows)
+_RESERVE_SHARE = 0.25
+_BOOKKEEPING_BYTES = 1024  # that any chunk holds beside its texts and its reply
 
 
-class Ledger:
-    """A quarter of the capacity is for slight chunks alone, so that bulk work can never shut them out."""
-
+class Admission:
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._totals = {False: 0, True: 0}
-        self._held: dict[tuple[bytes, str, bool], int] = {}
+        self._capacity = capacity
+        self._max_bytes_for_reserve = max(8192, capacity // 16_384)
+        self.open_chunks: dict[bytes, dict[int, PendingChunk]] = {}  # those with no reply yet, by client and by id
+        self._totals = {False: 0, True: 0}  # by `uses_reserve`
+        self._held_by_caller: dict[tuple[bytes, str, bool], int] = {}
 
     @property
-    def total(self) -> int:
+    def held_bytes(self) -> int:
         return self._totals[False] + self._totals[True]
 
-    def admit(self, chunk: PendingChunk, size: int) -> bool:
-        """Those who hold something stop first, so there is room for a newcomer's chunk, however large."""
-        chunk.is_slight = size <= max(8192, self.capacity // 16_384)
-        room, total = self.capacity * (0.25 if chunk.is_slight else 0.75), self._totals[chunk.is_slight]
-        held = self._held.get((chunk.client, chunk.caller, chunk.is_slight), 0)
-        fits = (held + size <= room / 3 and total + size <= room * 2 / 3) if held else total < room
+    def admit(self, chunk: PendingChunk, estimated_bytes: int) -> bool:
+        size = estimated_bytes + _BOOKKEEPING_BYTES
+        chunk.uses_reserve = size <= self._max_bytes_for_reserve
+        room = self._capacity * (_RESERVE_SHARE if chunk.uses_reserve else 1 - _RESERVE_SHARE)
+        total = self._totals[chunk.uses_reserve]
+        if held := self._held_by_caller.get((chunk.client, chunk.caller, chunk.uses_reserve), 0):
+            # One caller may fill a third of the room, and callers with work here may together fill two thirds.
+            fits = held + size <= room / 3 and total + size <= room * 2 / 3
+        else:
+            # The rest is for each caller's first chunk. That may be of any size, or a large one could never get in.
+            fits = total < room
         if fits:
-            self.charge(chunk, size)
+            self.open_chunks.setdefault(chunk.client, {})[chunk.id] = chunk
+            self._set_held_bytes(chunk, size)
         return fits
 
-    def charge(self, chunk: PendingChunk, size: int) -> None:
-        """Set what a chunk holds. Zero releases it."""
-        holder, change = (chunk.client, chunk.caller, chunk.is_slight), size - chunk.charge
-        chunk.charge = size
-        self._totals[chunk.is_slight] += change
-        if held := self._held.pop(holder, 0) + change:
-            self._held[holder] = held
+    def resize(self, chunk: PendingChunk, size: int) -> None:
+        """Replace the estimate with the real size, which is known once the chunk is tokenized."""
+        self._set_held_bytes(chunk, size + _BOOKKEEPING_BYTES)
+
+    def close(self, chunk: PendingChunk) -> None:
+        """The chunk is answered or dropped. Its reply still takes memory until `release`."""
+        chunks = self.open_chunks[chunk.client]
+        del chunks[chunk.id]
+        if not chunks:
+            del self.open_chunks[chunk.client]
+
+    def release(self, chunk: PendingChunk) -> None:
+        self._set_held_bytes(chunk, 0)
+
+    def _set_held_bytes(self, chunk: PendingChunk, size: int) -> None:
+        caller, change = (chunk.client, chunk.caller, chunk.uses_reserve), size - chunk.held_bytes
+        chunk.held_bytes = size
+        self._totals[chunk.uses_reserve] += change
+        if held := self._held_by_caller.pop(caller, 0) + change:
+            self._held_by_caller[caller] = held

@@ -1,199 +1,185 @@
-"""Which work goes to which worker next, and what becomes of it when a worker dies. It has no I/O and no clock.
+"""The scheduler decides which tasks run next, and what becomes of them when a worker dies. It has no I/O and no clock.
 
-A chunk is one task for a tokenizer, and then a task for the model for each of its pieces. It leaves through
-`finished` exactly once, unless it is dropped first.
+A chunk is first one task for a tokenizer, and then one task for the model for each of its pieces. The methods are in
+that order. Each chunk comes out of `take_finished` exactly once, unless it is dropped first.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
+from umekomi_server.pipeline import Stage
+from umekomi_server.processes.messages import ModelTaskKind
 from umekomi_server.serving.fair_queue import FairQueue
+from umekomi_server.serving.pending import ChunkState, LongText, PendingChunk, Task
+from umekomi_server.spec.tokens import TOKEN_BYTES, Piece
 from umekomi_shared.errors import ServerError, UmekomiError
 
-TOKENIZE, COMPUTE = 0, 1
-STAGES = ("tokenizer", "model")
-WHOLE, PARTIAL, MERGE = range(3)
-SMALL_BYTES = 1024  # a chunk of a few sentences, for which someone is waiting
-_MOST_CRASHES = 6
-
-
-@dataclass(eq=False, slots=True)
-class PendingChunk:
-    client: bytes
-    id: int
-    caller: str
-    options: bytes
-    rows: int
-    plan: Any = None
-    arrived: float = 0.0
-    charge: int = 0
-    is_small: bool = False  # in its text, so it overtakes
-    is_slight: bool = False  # in its charge
-    tasks: list[Task] = field(default_factory=list)
-    frames: list[bytes] = field(default_factory=list)
-    missing: int = 0
-    details: bytes = b""
-    tokens: int = 0
-    error: UmekomiError | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Task:
-    chunk: PendingChunk
-    stage: int
-    payload: bytes
-    cost: int  # bytes of text, or tokens
-    first: int = 0  # the place in the chunk of its first text
-    frame: int = 0  # which of the chunk's frames it fills
-    mode: int = WHOLE
-    siblings: _Siblings | None = None
-    done: bool = False
-    crashes: int = 0  # after one it runs alone, a text at a time, so that the next crash names a text
-    suspect: int | None = None
-
-
-@dataclass(slots=True)
-class _Siblings:
-    """The pieces of one long text, with the partial rows of those that are done."""
-
-    partials: dict[Task, bytes]
-    missing: int
+SMALL_CHUNK_BYTES = 1024  # A chunk up to this size is a few sentences, for which a person is probably waiting.
+_MAX_CRASHES = 6
 
 
 class Scheduler:
     def __init__(self) -> None:
-        self._pieces: FairQueue[Task] = FairQueue()
+        self._small_texts: FairQueue[Task] = FairQueue()
         self._bulk_texts: FairQueue[Task] = FairQueue()
-        self._small_texts: FairQueue[Task] = FairQueue()  # They have a tokenizer of their own, and any idle one.
-        self.finished: list[PendingChunk] = []
-        self.unfinished = [0, 0]  # the cost of the tasks at each stage
-        self.last_hurried = -math.inf  # when a small chunk last came that was not the tail of a bulk job
+        self._pieces: FairQueue[Task] = FairQueue()
+        self._finished: list[PendingChunk] = []
+        self._unfinished_cost = [0, 0]  # by stage
+        self.last_small_request_at = -math.inf
 
-    def add(self, chunk: PendingChunk, body: bytes) -> None:
-        chunk.is_small = len(body) <= SMALL_BYTES
+    @property
+    def unfinished_bytes(self) -> int:
+        """Of the texts that are waiting for a tokenizer, or are with one."""
+        return self._unfinished_cost[Stage.TOKENIZER]
+
+    @property
+    def unfinished_tokens(self) -> int:
+        """Of the pieces that are waiting for a model, or are with one."""
+        return self._unfinished_cost[Stage.MODEL]
+
+    def add(self, chunk: PendingChunk, texts: bytes) -> None:
+        chunk.is_small = len(texts) <= SMALL_CHUNK_BYTES
+        # The last chunk of a bulk job is often small too, but that is no sign that anyone wants quick answers.
         if chunk.is_small and not self._has_bulk_work(chunk.caller):
-            self.last_hurried = chunk.arrived
-        self._create(Task(chunk, TOKENIZE, body, len(body)))
+            self.last_small_request_at = chunk.arrived_at
+        self._add_task(Task(chunk, Stage.TOKENIZER, texts, len(texts)))
 
-    def take_texts(self, budget: float, small: bool, largest: float = math.inf) -> list[Task]:
+    def take_texts(self, budget: float, small: bool, max_chunk_bytes: float = math.inf) -> list[Task]:
+        """The next batch for a tokenizer, of about `budget` bytes. It is empty if the next chunk is too large."""
         queue = self._small_texts if small else self._bulk_texts
-        return self._take(queue, budget) if (task := queue.peek()) and task.cost <= largest else []
+        return self._take(queue, budget) if (task := queue.peek()) and task.cost <= max_chunk_bytes else []
 
-    def take_pieces(self, budget: float) -> list[Task]:
-        return self._take(self._pieces, budget)
-
-    def tokenized(self, task: Task, pieces: Sequence[Sequence[Any]], details: bytes, tokens: int) -> None:
-        if not self._settle(task):
+    def tokenized(self, task: Task, pieces: Sequence[Piece], details: bytes, token_count: int) -> None:
+        if not self._mark_done(task):
             return
         chunk = task.chunk
-        chunk.details, chunk.tokens = details, tokens
-        siblings, last_first = None, -1
-        for payload, first, is_partial in pieces:
-            if not is_partial or first != last_first:
-                siblings, last_first = _Siblings({}, 0) if is_partial else None, first
+        chunk.details, chunk.token_count = details, token_count
+        long_text, previous_first_text = None, -1
+        for tokens, first_text, is_partial in pieces:
+            # Each piece fills a frame of the reply, except that all the pieces of one long text fill the same frame.
+            if not is_partial or first_text != previous_first_text:
+                long_text, previous_first_text = LongText() if is_partial else None, first_text
                 chunk.frames.append(b"")
-            piece = Task(chunk, COMPUTE, payload, len(payload) // 4, first, len(chunk.frames) - 1)
-            if siblings:
-                piece.mode, piece.siblings = PARTIAL, siblings
-                siblings.partials[piece] = b""
-                siblings.missing += 1
-            self._create(piece)
-        chunk.missing = len(chunk.frames)
-        if not chunk.missing:
+            piece = Task(chunk, Stage.MODEL, tokens, len(tokens) // TOKEN_BYTES, first_text, len(chunk.frames) - 1)
+            if long_text:
+                piece.kind, piece.long_text = ModelTaskKind.PARTIAL, long_text
+                long_text.partial_rows[piece] = b""
+                long_text.missing_pieces += 1
+            self._add_task(piece)
+        chunk.missing_frames = len(chunk.frames)
+        if not chunk.missing_frames:
             self._finish(chunk)
 
+    def take_pieces(self, budget: float) -> list[Task]:
+        """The next batch for a model, of about `budget` tokens."""
+        return self._take(self._pieces, budget)
+
     def computed(self, task: Task, rows: bytes) -> None:
-        if not self._settle(task):
+        if not self._mark_done(task):
             return
-        chunk, siblings = task.chunk, task.siblings
-        if siblings is None:
+        chunk, long_text = task.chunk, task.long_text
+        if long_text is None:
             chunk.frames[task.frame] = rows
-            chunk.missing -= 1
-            if not chunk.missing:
+            chunk.missing_frames -= 1
+            if not chunk.missing_frames:
                 self._finish(chunk)
             return
-        siblings.partials[task] = rows
-        siblings.missing -= 1
-        if not siblings.missing:
-            merged = b"".join(siblings.partials.values())
-            siblings.partials.clear()
-            self._create(Task(chunk, COMPUTE, merged, 1, task.first, task.frame, MERGE), first=True)
+        long_text.partial_rows[task] = rows
+        long_text.missing_pieces -= 1
+        if not long_text.missing_pieces:
+            joined = b"".join(long_text.partial_rows.values())
+            long_text.partial_rows.clear()
+            merge = Task(chunk, Stage.MODEL, joined, 1, task.first_text, task.frame, ModelTaskKind.MERGE)
+            self._add_task(merge, at_front=True)
 
-    def failed(self, task: Task, error: UmekomiError) -> None:
-        if not task.done:
-            self.fail(task.chunk, error.shifted(task.first))
+    def take_finished(self) -> list[PendingChunk]:
+        finished, self._finished = self._finished, []
+        return finished
 
-    def crashed(self, tasks: list[Task], at: int | None) -> None:
-        """Their worker died. If it was running the first of them a text at a time, `at` is that text."""
+    # When something goes wrong.
+
+    def task_failed(self, task: Task, error: UmekomiError) -> None:
+        if not task.is_done:
+            self.fail(task.chunk, error.shifted(task.first_text))
+
+    def worker_crashed(self, tasks: list[Task], text_index: int | None) -> None:
+        """Queue a dead worker's tasks again.
+
+        From now on each runs in a batch of its own, and its worker reports each text that it begins. `text_index` is
+        the last such report. A text fails once two workers have died on it.
+        """
         for task in reversed(tasks):
             task.crashes += 1
-            worker = STAGES[task.stage]
-            if task is tasks[0] and at is not None:
-                if task.suspect == at:
-                    self.failed(task, ServerError(f"made a {worker} worker crash or hang, twice", at))
-                task.suspect = at
-            if task.crashes >= _MOST_CRASHES:
-                self.failed(task, ServerError(f"a {worker} worker crashed {task.crashes} times on this request"))
-        self.offer_again(tasks)
+            worker = task.stage.name.lower()
+            if task is tasks[0] and text_index is not None:
+                if task.crashed_at_text == text_index:
+                    self.task_failed(task, ServerError(f"made a {worker} worker crash or hang, twice", text_index))
+                task.crashed_at_text = text_index
+            if task.crashes >= _MAX_CRASHES:
+                self.task_failed(task, ServerError(f"a {worker} worker crashed {task.crashes} times on this request"))
+        self.requeue(tasks)
 
-    def offer_again(self, tasks: list[Task]) -> None:
-        """Let another worker take them. Whichever answers first counts."""
+    def requeue(self, tasks: list[Task]) -> None:
+        """Let another worker take the tasks. If two workers answer one task, the first answer counts."""
         for task in reversed(tasks):
-            if not task.done:
-                self._queue(task, first=True)
+            if not task.is_done:
+                self._enqueue(task, at_front=True)
 
     def fail(self, chunk: PendingChunk, error: UmekomiError) -> None:
-        if chunk.tasks:
+        if chunk.state is ChunkState.RUNNING:
             chunk.error = error
             self._finish(chunk)
 
     def drop(self, chunk: PendingChunk) -> None:
-        for task in chunk.tasks:
-            self._settle(task)
-            if task.siblings:
-                task.siblings.partials.clear()
-        chunk.tasks = []
+        if chunk.state is ChunkState.RUNNING:
+            self._end(chunk, ChunkState.DROPPED)
+
+    def _add_task(self, task: Task, at_front: bool = False) -> None:
+        task.chunk.tasks.append(task)
+        self._unfinished_cost[task.stage] += task.cost
+        self._enqueue(task, at_front)
+
+    def _enqueue(self, task: Task, at_front: bool) -> None:
+        chunk = task.chunk
+        queue = self._pieces if task.stage is Stage.MODEL else self._small_texts if chunk.is_small else self._bulk_texts
+        # A caller's small chunks are a flow of their own, so that they go ahead of that caller's bulk work too.
+        queue.push((chunk.caller, chunk.is_small), task, at_front)
 
     def _has_bulk_work(self, caller: str) -> bool:
         return (caller, False) in self._pieces or (caller, False) in self._bulk_texts
 
     def _take(self, queue: FairQueue[Task], budget: float) -> list[Task]:
-        """The next batch, of about the budget's cost. Small work doesn't wait for bulk work behind it."""
         batch: list[Task] = []
         total = 0
         while task := queue.peek():
             if batch:
-                lead = batch[0]
-                if total + task.cost / 2 > budget or task.crashes or lead.crashes:
+                first = batch[0]
+                if total + task.cost / 2 > budget or task.crashes or first.crashes:
                     break
-                if lead.chunk.is_small and not task.chunk.is_small:
+                if first.chunk.is_small and not task.chunk.is_small:  # Bulk work would delay its answer.
                     break
             batch.append(queue.pop())
             total += task.cost
         return batch
 
-    def _create(self, task: Task, first: bool = False) -> None:
-        task.chunk.tasks.append(task)
-        self.unfinished[task.stage] += task.cost
-        self._queue(task, first)
-
-    def _queue(self, task: Task, first: bool) -> None:
-        chunk = task.chunk
-        queue = self._pieces if task.stage == COMPUTE else self._small_texts if chunk.is_small else self._bulk_texts
-        # A caller's small chunks are a flow of their own, so that they overtake its bulk work too.
-        queue.push((chunk.caller, chunk.is_small), task, first)
-
-    def _settle(self, task: Task) -> bool:
-        if task.done:
+    def _mark_done(self, task: Task) -> bool:
+        """False if it was done already."""
+        if task.is_done:
             return False
-        task.done, task.payload = True, b""
-        self.unfinished[task.stage] -= task.cost
+        task.is_done, task.payload = True, b""
+        self._unfinished_cost[task.stage] -= task.cost
         return True
 
     def _finish(self, chunk: PendingChunk) -> None:
-        self.drop(chunk)
-        self.finished.append(chunk)
+        self._end(chunk, ChunkState.FINISHED)
+        self._finished.append(chunk)
+
+    def _end(self, chunk: PendingChunk, state: ChunkState) -> None:
+        # Clearing these also breaks the cycles between a chunk and its tasks, so their memory is freed at once.
+        for task in chunk.tasks:
+            self._mark_done(task)
+            if task.long_text:
+                task.long_text.partial_rows.clear()
+        chunk.state, chunk.tasks = state, []

@@ -14,21 +14,30 @@ _RECENT_SECONDS = 10
 class Stats:
     def __init__(self) -> None:
         self.totals: dict[str, float] = dict.fromkeys((*_COUNTED, "segmenter_restarts", *_TIMED), 0)
-        self.latencies: deque[float] = deque(maxlen=1000)
+        self._latencies: deque[float] = deque(maxlen=1000)
         self._began = time.monotonic()
-        self._snapshots = deque([(self._began, self._now())], maxlen=_RECENT_SECONDS)
+        self._snapshots = deque([(self._began, self._current_totals())], maxlen=_RECENT_SECONDS)
 
-    def tend(self, now: float) -> None:
+    def count_answer(self, texts: int, tokens: int, latency: float) -> None:
+        totals = self.totals
+        totals["requests"] += 1
+        totals["texts"] += texts
+        totals["tokens"] += tokens
+        totals["latency_seconds"] += latency
+        self._latencies.append(latency)
+
+    def take_snapshot(self, now: float) -> None:
+        """Keep the totals of each of the last seconds, from which the recent rates are worked out."""
         if now - self._snapshots[-1][0] >= 1:
-            self._snapshots.append((now, self._now()))
+            self._snapshots.append((now, self._current_totals()))
 
     def report(self, tokenizers: int, models: int) -> dict[str, Any]:
-        (then, before), now, totals = self._snapshots[0], time.monotonic(), self._now()
+        (then, before), now, totals = self._snapshots[0], time.monotonic(), self._current_totals()
         rates = {name: (totals[name] - before[name]) / (now - then) for name in totals}
         counts = {"front": 1, "tokenizer": tokenizers, "model": models}
         busy = {stage: round(min(1.0, rates[f"{stage}_seconds"] / count), 3) for stage, count in counts.items()}
         busiest = max(busy, key=busy.__getitem__)
-        ordered = sorted(self.latencies) or [0.0]
+        ordered = sorted(self._latencies) or [0.0]
         return {
             "uptime_seconds": round(now - self._began, 1),
             "totals": totals,
@@ -38,5 +47,5 @@ class Stats:
             "bottleneck": busiest if busy[busiest] > 0.7 else None,
         }
 
-    def _now(self) -> dict[str, float]:
+    def _current_totals(self) -> dict[str, float]:
         return self.totals | {"front_seconds": time.thread_time()}

@@ -14,9 +14,9 @@ import zmq.asyncio
 
 from umekomi import LimitError, UmekomiError, methods
 from umekomi_server.gateways.bert_serving import formats
-from umekomi_server.gateways.relay import Gateway, read_json
+from umekomi_server.gateways.gateway import Gateway, read_json
 from umekomi_server.processes.channel import Channel
-from umekomi_server.serving.router import listen
+from umekomi_server.serving.client_socket import listen
 
 _REQUEST_BYTES = 16 * 1024  # what a waiting request costs beside its body
 
@@ -52,8 +52,7 @@ class BertServingServer:
 
     async def serve(self) -> None:
         following, reading = asyncio.create_task(self._follow_subscriptions()), asyncio.create_task(self._read())
-        self._gateway.on_stop(reading.cancel)
-        self._gateway.channel.say_ready({"ports": self.ports})
+        self._gateway.report_ready(self.ports, stop=reading.cancel)
         with contextlib.suppress(asyncio.CancelledError):
             await reading
         self._is_stopping = True
@@ -98,7 +97,7 @@ class BertServingServer:
     async def _answer(self, sender: _Sender, identity: bytes, body: bytes, request_id: bytes) -> None:
         async with sender.turns:
             try:
-                async with self._gateway.turn(identity.hex(), len(body)):
+                async with self._gateway.take_turn(identity.hex(), len(body)):
                     frames = await self._frames(identity, body)
             except UmekomiError as error:
                 # The protocol has no error reply. Its client raises a TypeError that quotes a dtype it can't read,

@@ -21,10 +21,10 @@ from starlette.requests import ClientDisconnect
 from umekomi import InputError, LimitError, UmekomiError, methods
 from umekomi.calls import Call, as_list
 from umekomi_server.gateways.bert_serving import formats as bert_serving_forms
+from umekomi_server.gateways.gateway import Gateway, read_json
 from umekomi_server.gateways.http import metrics
 from umekomi_server.gateways.http import schema as http_schema
 from umekomi_server.gateways.http.middleware import error_response, json_response, refusal
-from umekomi_server.gateways.relay import Gateway, read_json
 from umekomi_server.outputs.plan import check_reply_size
 from umekomi_shared.options import Options
 from umekomi_shared.results import plain
@@ -124,7 +124,7 @@ async def _answer(gateway: Gateway, request: Request, handler: Handler) -> Respo
     user = f"{request.client.host if request.client else ''} {body.pop('user', None)!a}"
 
     async def in_turn() -> Any:
-        await request.scope["held_until_sent"].enter_async_context(gateway.turn(user, len(data)))
+        await request.scope["held_until_sent"].enter_async_context(gateway.take_turn(user, len(data)))
         return await handler(body, lambda call: gateway.run(call, user))
 
     work = asyncio.ensure_future(in_turn())

@@ -9,9 +9,9 @@ import socket
 import uvicorn
 
 from umekomi import SetupError
+from umekomi_server.gateways.gateway import Gateway
 from umekomi_server.gateways.http.app import application
 from umekomi_server.gateways.http.middleware import AccessMiddleware
-from umekomi_server.gateways.relay import Gateway
 from umekomi_server.processes.channel import Channel
 
 
@@ -21,7 +21,7 @@ def run(channel: Channel) -> None:
 
 async def _serve(gateway: Gateway) -> None:
     settings = gateway.settings
-    (port,) = gateway.earlier_ports or [settings.http_port]
+    (port,) = gateway.earlier_ports or [settings.http_port or 0]
     config = uvicorn.Config(
         AccessMiddleware(application(gateway), settings, gateway.bearer_key),
         ssl_certfile=settings.tls_cert,
@@ -46,6 +46,5 @@ async def _serve(gateway: Gateway) -> None:
         raise SetupError(f"can't listen on {settings.host}:{port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets that it made
     server = uvicorn.Server(config)
-    gateway.on_stop(lambda: setattr(server, "should_exit", True))
-    gateway.channel.say_ready({"ports": [listener.getsockname()[1]]})
+    gateway.report_ready([listener.getsockname()[1]], stop=lambda: setattr(server, "should_exit", True))
     await server.serve([listener])

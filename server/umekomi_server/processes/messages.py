@@ -1,0 +1,177 @@
+"""The messages between a process and its children, and their form in msgpack."""
+
+from __future__ import annotations
+
+import enum
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from umekomi_server.pipeline import ModelInfo, TokenizerInfo
+from umekomi_server.spec.tokens import TokenizedChunk
+from umekomi_shared.errors import PackedError, UmekomiError
+
+# Starting. A child gets one setup message, and answers that it is ready or that it has failed.
+# Each `settings` holds the fields of a `Settings`.
+
+
+class FrontSetup(NamedTuple):
+    settings: dict[str, Any]
+
+
+class FrontReady(NamedTuple):
+    address: str
+    bearer_key: str | None
+    ports: dict[str, Any]  # of each gateway
+
+
+class TokenizerSetup(NamedTuple):
+    settings: dict[str, Any]
+    path: str  # of the model's files
+    model_info: ModelInfo | None  # if the model is loaded first
+
+
+class TokenizerReady(NamedTuple):
+    info: TokenizerInfo
+
+
+class DevicesFound(NamedTuple):
+    """A model worker sends this before it gets its setup. The front process has no torch to look for devices with."""
+
+    names: Sequence[str]
+
+
+class ModelSetup(NamedTuple):
+    settings: dict[str, Any]
+    path: str
+    tokenizer_info: TokenizerInfo | None  # if the tokenizer is loaded first
+    device: str
+    threads: int
+
+
+class ModelReady(NamedTuple):
+    info: ModelInfo
+
+
+class GatewaySetup(NamedTuple):
+    settings: dict[str, Any]
+    address: str  # of the front process, with its key
+    bearer_key: str
+    caller_prefix: str  # by which the front process knows the callers that come through its own gateways
+    earlier_ports: Sequence[int] | None  # A gateway that replaces another must take the same ports.
+
+
+class GatewayReady(NamedTuple):
+    ports: Sequence[int]
+
+
+class Failed(NamedTuple):
+    reason: str
+
+
+class Stop(NamedTuple):
+    """Tells a gateway to answer the requests that it has, and then to exit."""
+
+
+# Working. A worker answers each batch with one message, in the order in which it got them.
+
+
+class TextTask(NamedTuple):
+    options: bytes
+    text_count: int
+    texts: bytes  # in msgpack, as the client sent them
+
+
+class TokenizeBatch(NamedTuple):
+    tasks: Sequence[TextTask]
+    piece_tokens: int  # the size of the pieces to cut
+    reports_progress: bool  # The batch has crashed a worker before, so the front must learn which text does that.
+
+
+class ModelTaskKind(enum.IntEnum):
+    WHOLE = 0  # Run a piece of whole texts.
+    PARTIAL = 1  # Run some windows of a long text, and return their partial rows.
+    MERGE = 2  # Merge all the partial rows of a long text.
+
+
+class ModelTask(NamedTuple):
+    options: bytes
+    kind: int
+    payload: bytes  # tokens, or for MERGE partial rows
+
+
+class ComputeBatch(NamedTuple):
+    tasks: Sequence[ModelTask]
+    reports_progress: bool
+
+
+class Progress(NamedTuple):
+    text_index: int | None  # of the text that the worker is about to run; None once it has run them all
+
+
+class TaskError(NamedTuple):
+    task_index: int
+    error: PackedError
+
+
+class Tokenized(NamedTuple):
+    results: Sequence[TokenizedChunk | None]  # None for a task that failed
+    errors: Sequence[TaskError]
+    segmenter_restarts: int
+
+
+class Computed(NamedTuple):
+    results: Sequence[bytes | None]
+    errors: Sequence[TaskError]
+
+
+Message = (
+    FrontSetup | FrontReady | TokenizerSetup | TokenizerReady | DevicesFound | ModelSetup | ModelReady | GatewaySetup
+    | GatewayReady | Failed | Stop | TokenizeBatch | ComputeBatch | Progress | Tokenized | Computed
+)  # fmt: skip
+
+
+def split_errors(results: list[Any]) -> tuple[list[Any], list[TaskError]]:
+    """Turn a list of results and errors into the first two fields of `Tokenized` or `Computed`."""
+    errors = [TaskError(at, result.pack()) for at, result in enumerate(results) if isinstance(result, UmekomiError)]
+    for error in errors:
+        results[error.task_index] = None
+    return results, errors
+
+
+def to_wire(message: Message) -> tuple[int, Message]:
+    return _TYPE_NUMBERS[type(message)], message
+
+
+def from_wire(unpacked: tuple[int, Any]) -> Message:
+    type_number, fields = unpacked
+    return _READERS[type_number](fields)
+
+
+def _reader(annotation: Any) -> Callable[[Any], Any] | None:
+    """msgpack turns named tuples into plain ones. Return a function that restores them in a value of this type.
+
+    None means that the type holds no named tuple.
+    """
+    if hasattr(annotation, "_fields"):
+        readers = enumerate(map(_reader, typing.get_type_hints(annotation).values()))
+        nested = [(at, read) for at, read in readers if read]
+
+        def read_fields(fields: Any) -> Any:
+            values = list(fields)
+            for at, read in nested:
+                values[at] = read(values[at])
+            return annotation._make(values)
+
+        return read_fields if nested else annotation._make
+    origin = typing.get_origin(annotation)
+    if origin not in (Sequence, types.UnionType) or not (inner := _reader(typing.get_args(annotation)[0])):
+        return None
+    if origin is Sequence:
+        return lambda items: list(map(inner, items))
+    return lambda value: None if value is None else inner(value)
+
+
+_TYPE_NUMBERS = {kind: number for number, kind in enumerate(typing.get_args(Message))}
+_READERS: list[Any] = list(map(_reader, _TYPE_NUMBERS))

@@ -1,0 +1,115 @@
+"""Sending replies without ever waiting for a client. What a slow client has no room for is kept, and sent later."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import zmq
+
+from umekomi_server.serving.admission import Admission
+from umekomi_server.serving.pending import PendingChunk
+
+# pyzmq's enums cost a microsecond at each use, so these are plain ints.
+_MORE, _NOBLOCK = int(zmq.SNDMORE | zmq.NOBLOCK), int(zmq.NOBLOCK)
+# ZeroMQ limits its own queue by messages and not by bytes. So a reply over this size counts as held until it has left.
+_LARGE_REPLY_BYTES = 1 << 20
+_GIVE_UP_SECONDS = 120
+_MAX_WAITING_REPLIES = 1024
+
+
+class _Unsent(NamedTuple):
+    frames: Sequence[bytes]
+    chunk: PendingChunk | None
+
+
+@dataclass
+class _Backlog:
+    """The replies that one client has no room for."""
+
+    replies: deque[_Unsent] = field(default_factory=deque)
+    last_sent_at: float = field(default_factory=time.monotonic)
+
+
+class _LargeReply(NamedTuple):
+    """One that ZeroMQ has taken, but may not have sent yet."""
+
+    tracker: zmq.MessageTracker
+    chunk: PendingChunk
+    queued_at: float
+
+
+class Outbox:
+    def __init__(self, router: zmq.Socket[Any], admission: Admission) -> None:
+        self._router, self._admission = router, admission
+        self._backlogs: dict[bytes, _Backlog] = {}
+        self._large_replies: list[_LargeReply] = []
+        self._stalled_clients: set[bytes] = set()  # who have left a large reply unread for a long time
+        self.departed: set[bytes] = set()  # clients that turned out to be gone. The front's loop takes them out.
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlogs or self._large_replies)
+
+    def is_backed_up(self, client: bytes) -> bool:
+        return client in self._backlogs or client in self._stalled_clients
+
+    def send(self, client: bytes, frames: Sequence[bytes], chunk: PendingChunk | None = None) -> None:
+        if client in self._backlogs or not self._try_to_send(client, frames, chunk):
+            backlog = self._backlogs.setdefault(client, _Backlog())
+            # A reply that is not a chunk's may be dropped, because the client's next ping makes up for it.
+            if chunk or len(backlog.replies) < _MAX_WAITING_REPLIES:
+                backlog.replies.append(_Unsent(frames, chunk))
+
+    def flush(self) -> None:
+        for client, backlog in list(self._backlogs.items()):
+            while backlog.replies and self._try_to_send(client, *backlog.replies[0]):
+                backlog.replies.popleft()
+                backlog.last_sent_at = time.monotonic()
+            # Giving up loses nothing. A laptop that wakes up later learns from its ping what to send again.
+            if not backlog.replies or time.monotonic() - backlog.last_sent_at > _GIVE_UP_SECONDS:
+                del self._backlogs[client]
+                for unsent in backlog.replies:
+                    if unsent.chunk:
+                        self._admission.release(unsent.chunk)
+        self._check_large_replies()
+
+    def _check_large_replies(self) -> None:
+        large_replies, self._large_replies, self._stalled_clients = self._large_replies, [], set()
+        for reply in large_replies:
+            if reply.tracker.done:
+                self._admission.release(reply.chunk)
+                continue
+            self._large_replies.append(reply)
+            if time.monotonic() - reply.queued_at > _GIVE_UP_SECONDS:
+                # It can't be taken back from ZeroMQ. So that it doesn't shut others out, it stops counting against the
+                # server's capacity, and its own client gets no more work in instead.
+                self._admission.release(reply.chunk)
+                self._stalled_clients.add(reply.chunk.client)
+
+    def _try_to_send(self, client: bytes, frames: Sequence[bytes], chunk: PendingChunk | None) -> bool:
+        """False if the client has no room for it now."""
+        send = self._router.send
+        try:
+            send(client, _MORE)
+        except zmq.Again:
+            return False
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            self.departed.add(client)
+        else:
+            if chunk and chunk.held_bytes > _LARGE_REPLY_BYTES and sum(map(len, frames)) > _LARGE_REPLY_BYTES:
+                parts = [zmq.Frame(frame, track=True, copy=False) for frame in frames]
+                self._router.send_multipart(parts, _NOBLOCK, copy=False)
+                self._large_replies.append(_LargeReply(zmq.MessageTracker(*parts), chunk, time.monotonic()))
+                return True
+            for frame in frames[:-1]:
+                send(frame, _MORE)
+            send(frames[-1], _NOBLOCK)
+        if chunk:
+            self._admission.release(chunk)
+        return True

@@ -1,0 +1,65 @@
+"""What the front process keeps of a chunk, from its arrival until its reply."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from umekomi_server.outputs.plan import Plan
+from umekomi_server.pipeline import Stage
+from umekomi_server.processes.messages import ModelTaskKind
+from umekomi_shared.errors import UmekomiError
+
+
+class ChunkState(enum.Enum):
+    RUNNING = enum.auto()  # Its tasks are queued, or with workers.
+    FINISHED = enum.auto()  # It has all its rows, or an error.
+    DROPPED = enum.auto()  # Its client cancelled it, or left.
+
+
+@dataclass(eq=False, slots=True)
+class PendingChunk:
+    client: bytes  # the connection that the reply goes to
+    id: int
+    caller: str  # whose share of the server it counts against
+    options: bytes
+    text_count: int
+    plan: Plan
+    arrived_at: float
+    # Set by admission.
+    held_bytes: int = 0
+    uses_reserve: bool = False
+    # Set by the scheduler.
+    state: ChunkState = ChunkState.RUNNING
+    is_small: bool = False  # It has only a few sentences, so it goes ahead of bulk work.
+    tasks: list[Task] = field(default_factory=list)
+    frames: list[bytes] = field(default_factory=list)  # the rows of the reply, in parts
+    missing_frames: int = 0
+    details: bytes = b""
+    token_count: int = 0
+    error: UmekomiError | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One unit of a chunk's work. It holds all that a worker needs, so it can be sent again if that worker dies."""
+
+    chunk: PendingChunk
+    stage: Stage
+    payload: bytes
+    cost: int  # bytes of text for a tokenizer, and tokens for a model
+    first_text: int = 0  # the index in the chunk of its first text
+    frame: int = 0  # the index of the chunk's frame that its result fills
+    kind: ModelTaskKind = ModelTaskKind.WHOLE
+    long_text: LongText | None = None  # that a PARTIAL task is a part of
+    is_done: bool = False  # or no longer wanted
+    crashes: int = 0  # of the workers that had it
+    crashed_at_text: int | None = None
+
+
+@dataclass(slots=True)
+class LongText:
+    """A text that is cut into several pieces."""
+
+    partial_rows: dict[Task, bytes] = field(default_factory=dict)  # of each piece, in order; empty until it is done
+    missing_pieces: int = 0
