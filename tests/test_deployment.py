@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.metadata
 import itertools
 import os
 import shutil
@@ -13,7 +14,7 @@ import httpx
 import pytest
 
 from support.corpus import distinct
-from support.processes import UMEKOMI_SERVER, free_port
+from support.processes import UMEKOMI, UMEKOMI_SERVER, free_port
 from support.reference import assert_same
 from umekomi import BertClient, SetupError
 from umekomi_server import Server
@@ -121,3 +122,10 @@ def test_the_variables_of_kubernetes_and_of_the_client_are_passed_over(monkeypat
     variables = {f"{service}_{name}": link[name] for service in ("UMEKOMI", "UMEKOMI_HTTP") for name in link}
     variables |= {"UMEKOMI_SERVER": "box", "UMEKOMI_EPOCHS": "2", "UMEKOMI_MAX_SEQ_LEN": "64"}
     assert settings_under(monkeypatch, variables) == {"max_seq_len": 64}
+
+
+@pytest.mark.parametrize(("command", "package"), [(UMEKOMI, "umekomi"), (UMEKOMI_SERVER, "umekomi_server")])
+def test_each_command_and_package_gives_the_installed_version(command, package):
+    installed = importlib.metadata.version("umekomi")
+    assert subprocess.check_output([command, "--version"], text=True) == f"{Path(command).name} {installed}\n"
+    assert importlib.import_module(package).__version__ == installed

@@ -2,6 +2,7 @@
 
 from umekomi.asynchronous import AsyncBertClient
 from umekomi.blocking import BertClient
+from umekomi_shared import __version__
 from umekomi_shared.errors import (
     AuthError,
     CallTimeoutError,
@@ -35,4 +36,5 @@ __all__ = [
     "UmekomiError",
     "UnreachableError",
     "WordVectors",
+    "__version__",
 ]

@@ -9,7 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
-from umekomi import BertClient, UmekomiError
+from umekomi import BertClient, UmekomiError, __version__
 from umekomi.cli import jobs, status
 from umekomi.files.layout import Layout
 from umekomi_shared.option_flags import add_option_flags, given_options, with_number_lists_last
@@ -42,6 +42,7 @@ def main() -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="umekomi", description="The client of a umekomi server.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

@@ -18,6 +18,7 @@ from umekomi_server.processes.child import start_logging
 from umekomi_server.serving.access import Key
 from umekomi_server.serving.front import Front
 from umekomi_server.settings import ModelSettings, Settings, TrainingSettings
+from umekomi_shared import __version__
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import SetupError, UmekomiError
 from umekomi_shared.option_flags import add_option_flags, given_options, with_number_lists_last
@@ -28,6 +29,7 @@ _MODEL_FLAGS = ("model", "revision", "segmenter", "jumanpp", "device", "precisio
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="umekomi-server", description="A shared server for Japanese BERT vectors.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     serve = commands.add_parser("serve", help="run the server")
