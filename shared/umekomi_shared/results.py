@@ -53,12 +53,12 @@ class Neighbor(NamedTuple):
     score: float
 
 
-def plain(result: Any, of_array: Callable[[np.ndarray], Any]) -> Any:
+def as_json(result: Any, of_array: Callable[[np.ndarray], Any]) -> Any:
     """Any method's result as the dicts and lists of JSON."""
     if isinstance(result, np.ndarray):
         return of_array(result)
     if isinstance(result, list) and result and not isinstance(result[0], (str, int)):
-        return [plain(item, of_array) for item in result]
+        return [as_json(item, of_array) for item in result]
     if is_dataclass(result):
-        return {name: plain(value, of_array) for name, value in vars(result).items()}
+        return {name: as_json(value, of_array) for name, value in vars(result).items()}
     return result._asdict() if hasattr(result, "_asdict") else result

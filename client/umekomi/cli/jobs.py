@@ -26,7 +26,7 @@ from umekomi.files.tables import Column, Table, text_column
 from umekomi.files.writers import Columns, JsonLines, format_of
 from umekomi_shared.option_flags import given_options
 from umekomi_shared.options import Options
-from umekomi_shared.results import plain
+from umekomi_shared.results import as_json
 
 Operation = Callable[[Iterable[Any]], Iterator[Columns]]  # from texts, to columns of results for each few of them
 
@@ -132,7 +132,7 @@ def _operation(client: BertClient, arguments: argparse.Namespace, options: dict[
 
 
 def _as_columns(results: list[Any]) -> Columns:
-    rows = plain(results, np.ndarray.tolist)
+    rows = as_json(results, np.ndarray.tolist)
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 

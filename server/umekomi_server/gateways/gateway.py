@@ -44,6 +44,9 @@ class Gateway:
 
         loop.add_reader(self._channel.socket, on_message)
 
+    async def status(self, timeout: float = 5) -> dict[str, Any]:
+        return await self.client.status(timeout=timeout)
+
     async def run(self, call: Call[T], user: str) -> T:
         call.caller = self._caller_prefix + user[:100]
         assert isinstance(call.texts, list)

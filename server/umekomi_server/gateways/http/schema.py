@@ -1,15 +1,21 @@
-"""The OpenAPI description of the routes. It only describes: the client does the checking."""
+"""The OpenAPI description of the routes. It checks nothing, because the client's methods do that."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from umekomi_shared.options import OPTIONS, Option, options_of
+from umekomi_shared.options import OPTIONS, Option
 
 Schema = dict[str, Any]
 
 
-def _of(kind: str, description: str, **more: Any) -> Schema:
+class BodyFields(NamedTuple):
+    required: list[str]
+    optional: Sequence[str]
+
+
+def _field(kind: str, description: str, **more: Any) -> Schema:
     return {"type": kind, "description": description, **more}
 
 
@@ -32,27 +38,14 @@ _FIELDS = {
     "texts": _TEXTS,
     "input": _TEXTS,
     "others": _TEXTS,
-    "query": _of("string", "What the texts are ranked against"),
+    "query": _field("string", "What the texts are ranked against"),
     "positive": _one_or_many(_STRING, "Words to be near"),
     "negative": _one_or_many(_STRING, "Words to be far from"),
     **{name: _option_schema(option) for name, option in OPTIONS.items()},
-    "encoding_format": _of("string", "base64 is each vector's little-endian bytes", enum=["float", "base64"]),
-    "model": _of("string", "Any name: the server has one model"),
-    "user": _of("string", "Gives callers at one address a share each"),
+    "encoding_format": _field("string", "base64 is each vector's little-endian bytes", enum=["float", "base64"]),
+    "model": _field("string", "Any name: the server has one model"),
+    "user": _field("string", "Gives callers at one address a share each"),
     "id": {"description": "Returned as it is"},
-}
-_VECTORS = (*options_of("encode"), "encoding_format")
-# What each route requires, and what else it takes.
-_BODIES = {
-    "embeddings": (["input"], ("model", *(name for name in _VECTORS if name not in ("normalize", "dtype")))),
-    "bert_serving_encode": (["texts"], ("id", "is_tokenized")),
-    "encode": (["texts"], _VECTORS),
-    "encode_words": (["texts"], (*options_of("encode_words"), "encoding_format")),
-    "tokenize": (["texts"], options_of("tokenize")),
-    "similarity": (["texts"], ("others", *options_of("encode"))),
-    "classify": (["texts"], options_of("classify")),
-    "rerank": (["query", "texts"], options_of("rerank")),
-    "neighbors": (["positive"], ("negative", "top", "measure")),
 }
 _ERRORS = {
     "400": "A text or an option can't be used",
@@ -63,12 +56,12 @@ _ERRORS = {
 }
 
 
-def operation(name: str | None = None) -> Schema:
+def operation(body_fields: BodyFields | None = None) -> Schema:
     fields = {field: {"type": ["string", "null"]} for field in ("message", "type", "param", "code")}
     error = {"type": "object", "properties": {"error": {"type": "object", "properties": fields}}}
     described: Schema = {"responses": {code: {"description": text, **_json(error)} for code, text in _ERRORS.items()}}
-    if name:
-        required, optional = _BODIES[name]
+    if body_fields:
+        required, optional = body_fields
         properties = {field: _FIELDS[field] for field in (*required, *optional, "user")}
         example = {field: _FIELDS[field].get("examples", ["猫"])[0] for field in required}
         body = {"type": "object", "required": required, "properties": properties, "examples": [example]}
@@ -76,7 +69,7 @@ def operation(name: str | None = None) -> Schema:
     return described
 
 
-def add_key(document: Schema) -> None:
+def add_bearer_key(document: Schema) -> None:
     document["components"] = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     document["security"] = [{"key": []}, {}]
 
