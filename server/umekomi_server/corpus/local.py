@@ -6,36 +6,62 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from unittest import mock
+from typing import Any
 
 import ray
+from ray._private import node, ray_constants
 
+# The second makes Ray listen on loopback alone, whatever its name says.
 _ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @contextlib.contextmanager
 def kept_private() -> Iterator[None]:
-    """Any Ray started within listens on loopback and reports nothing.
+    """A Ray that is started within this block listens on loopback, and contacts no other address.
 
-    Even with usage reporting and the dashboard off, Ray starts the dashboard's process, which asks the clouds'
-    metadata addresses where it is running. No setting stops that, so the process is not started.
+    Ray has no public way to do all of that, so setup.cfg holds it to the versions whose private names are these.
     """
     with (
-        mock.patch.dict(os.environ, _ENVIRONMENT),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
+        _environment(_ENVIRONMENT),
+        # Ray read that variable when it was imported, so only its child processes see the new value.
+        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even with usage reporting and the dashboard off, Ray starts the dashboard's process, which asks the cloud
+        # providers' metadata addresses where it is running.
+        _replaced(node.Node, "start_api_server", lambda *_, **__: None),
     ):
         yield
 
 
 @contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)  # If Ray has renamed it, this fails before anything is started.
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """To the Ray that this process has already joined, else to the one at the address, else to a new local one."""
+    """Use the Ray that this process has already joined, else the one at the address, else a new local one."""
     if ray.is_initialized():
         yield
         return
     address = address or os.environ.get("RAY_ADDRESS")
-    # For the whole job, as Ray Data looks at the setting again each time it runs.
+    # It is kept private for the whole job, because Ray Data reads the settings again each time it runs.
     with contextlib.nullcontext() if address else kept_private():
         ray.init(address or "local", include_dashboard=False, logging_level=logging.WARNING)
         try:
