@@ -67,9 +67,9 @@ def main(name, *flags):
             msgpack.packb(error.pack())
 
     def read_answer(data):
-        with contextlib.suppress(jumanpp_format.OutOfStepError):
+        with contextlib.suppress(jumanpp_format.OutOfSyncError):
             assert "".join(jumanpp_format.read_words(data, SENTENCE, SENTENCE)) == SENTENCE
-        with contextlib.suppress(jumanpp_format.OutOfStepError):
+        with contextlib.suppress(jumanpp_format.OutOfSyncError):
             assert (
                 "".join(found.surface for found in jumanpp_format.read_morphemes(data, SENTENCE, SENTENCE)) == SENTENCE
             )

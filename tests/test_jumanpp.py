@@ -107,5 +107,5 @@ def test_the_wrong_program_is_told_apart_at_start(command, message):
 @given(st.binary(max_size=80))
 def test_garbage_is_never_taken_for_an_answer(garbage):
     for read in (jumanpp_format.read_words, jumanpp_format.read_morphemes):
-        with pytest.raises(jumanpp_format.OutOfStepError):
+        with pytest.raises(jumanpp_format.OutOfSyncError):
             read(garbage, "吾輩は猫である。", "吾輩は猫である。")

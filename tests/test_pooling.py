@@ -11,7 +11,7 @@ from support.corpus import LONG, SENTENCES
 from support.reference import assert_same
 from umekomi import InputError, SetupError
 from umekomi_server import Embedder
-from umekomi_server.text.windows import cuts
+from umekomi_server.text.windows import window_bounds
 
 
 def windows_of(ids):
@@ -108,7 +108,7 @@ def test_a_long_pair_repeats_its_shorter_text(tiny, embedder):
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=400), st.integers(1, 70))
 def test_cuts_make_the_fewest_windows_that_fit(quality, room):
-    lengths = np.diff(cuts(np.array(quality), room))
+    lengths = np.diff(window_bounds(np.array(quality), room))
     assert lengths.sum() == len(quality)
     assert len(lengths) == -(-len(quality) // room)
     assert 0 < lengths.min() <= lengths.max() <= room

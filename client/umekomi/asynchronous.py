@@ -12,7 +12,7 @@ import numpy as np
 
 from umekomi import methods
 from umekomi.calls import Answer, Call, Results
-from umekomi.transport.connection import TICK, Connection, RemoteServer
+from umekomi.transport.connection import TICK_SECONDS, Connection, RemoteServer
 from umekomi.transport.running_call import RunningCall
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import UnreachableError
@@ -21,11 +21,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _awaitable(describe: Callable[P, Call[T]]) -> Callable[Concatenate[AsyncBertClient, P], Coroutine[Any, Any, T]]:
+def _awaitable(make_call: Callable[P, Call[T]]) -> Callable[Concatenate[AsyncBertClient, P], Coroutine[Any, Any, T]]:
     async def method(self: AsyncBertClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self.run(describe(*args, **kwargs))
+        return await self.run(make_call(*args, **kwargs))
 
-    return methods.documented_as(describe, method)
+    return methods.documented_as(make_call, method)
 
 
 class AsyncBertClient:
@@ -91,21 +91,21 @@ class AsyncBertClient:
 
 
 class _EventLoopDriver:
-    """Reads and tends a connection from the event loop, for as long as some call waits."""
+    """Reads and maintains a connection from the event loop, for as long as some call is waiting."""
 
     def __init__(self, connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
         self.connection, self.loop = connection, loop
         self._waiting: set[asyncio.Event] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._watched: int | None = None
-        self._interval = TICK
+        self._interval = TICK_SECONDS
 
     async def wait(self, woken: asyncio.Event) -> None:
         if self._timer is None:
             self._watch()
         self._waiting.add(woken)
         try:
-            self.connection.receive()  # ZeroMQ signals its descriptor on changes only, and a send can swallow one.
+            self.connection.receive()  # ZeroMQ signals new replies only once, and a send can use up that signal.
             await woken.wait()
         finally:
             self._waiting.discard(woken)
@@ -117,7 +117,7 @@ class _EventLoopDriver:
             woken.set()
 
     def _tick(self) -> None:
-        self._unwatch()  # Tending may replace the socket.
+        self._unwatch()  # `maintain` may replace the socket.
         if self._waiting:
             self.connection.receive()
             if self.connection.needs_maintenance:

@@ -21,11 +21,11 @@ T = TypeVar("T")
 Self = TypeVar("Self", bound="BlockingMethods")
 
 
-def _blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate[BlockingMethods, P], T]:
+def _blocking(make_call: Callable[P, Call[T]]) -> Callable[Concatenate[BlockingMethods, P], T]:
     def method(self: BlockingMethods, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.run(describe(*args, **kwargs))
+        return self.run(make_call(*args, **kwargs))
 
-    return methods.documented_as(describe, method)
+    return methods.documented_as(make_call, method)
 
 
 class BlockingMethods:

@@ -1,4 +1,4 @@
-"""A call's texts on their way out, cut into chunks, and its answers on their way back, gathered in order."""
+"""A call of a method: cutting its texts into chunks, and gathering the answers into its result."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from umekomi_shared.errors import InputError, UmekomiError
 from umekomi_shared.messages import Reply, RequestKind, ServerConfig
 from umekomi_shared.options import Options
-from umekomi_shared.texts import Text, characters, check_lengths, checked, runs
+from umekomi_shared.texts import Text, characters, check_lengths, checked, split_by_total
 
 T = TypeVar("T")
 CHUNK_TEXTS = 128
@@ -43,7 +43,7 @@ class Answer:
 
     @cached_property
     def details(self) -> Any:
-        # Tuples are quicker to make. Only a status, which has no texts, reaches the user as it is unpacked.
+        # Tuples are quicker to make than lists. Only a status, which has no texts, goes to the user as it is.
         return msgpack.unpackb(self.reply.body, use_list=self.texts == 0) if self.reply.body else None
 
 
@@ -51,11 +51,11 @@ class Answer:
 class Call(Generic[T]):
     options: Options
     texts: Iterable[Any]
-    read: Callable[[Answer], Any]  # one chunk's results, as an array or a list
-    finish: Callable[[Any], T]  # all the results to what the method returns
+    read: Callable[[Answer], Any]  # turns one chunk's answer into results: an array or a list
+    finish: Callable[[Any], T]  # turns all the results into what the method returns
     progress: bool = False
     timeout: float | None = None
-    lazy: bool = False  # the texts are checked as they are read, not beforehand
+    is_stream: bool = False  # The texts are read and checked as they are needed, not beforehand.
     caller: str | None = None  # set by a gateway, so that each of its users gets a share
     kind: RequestKind = RequestKind.WORK
     has_row_per_token: bool = False  # or per word. Its replies are large, so its chunks are made smaller.
@@ -73,51 +73,52 @@ class Call(Generic[T]):
 
     def streamed(self, texts: Any) -> Call[T]:
         """The same call over any iterable, which is read only as the answers come."""
-        return replace(self, texts=_iterable(texts), lazy=True)
+        return replace(self, texts=_iterable(texts), is_stream=True)
 
     def chunks(self, config: ServerConfig) -> Iterator[Chunk]:
         """An empty call has one empty chunk, so that its options are checked and its width is known."""
         by_token = self.has_row_per_token or (self.options.pooling_strategy or config.default_strategy) == "NONE"
         max_chars = min(CHUNK_CHARS // 4 if by_token else CHUNK_CHARS, config.max_text_chars)
         offset = 0
-        for block in self._blocks():
-            lengths = list(map(characters, block))
+        for group in self._groups():
+            lengths = list(map(characters, group))
             if sum(lengths) <= max_chars or self.is_one_query:
-                yield Chunk(offset, block)
+                yield Chunk(offset, group)
             else:
-                for start, end in runs(lengths, max_chars):
-                    check_lengths(block[start : start + 1], config.max_text_chars, offset + start)
-                    yield Chunk(offset + start, block[start:end])
-            offset += len(block)
+                for start, end in split_by_total(lengths, max_chars):
+                    check_lengths(group[start : start + 1], config.max_text_chars, offset + start)
+                    yield Chunk(offset + start, group[start:end])
+            offset += len(group)
         if not offset:
             yield Chunk(0, [])
 
     def with_argument(self, error: UmekomiError) -> UmekomiError:
-        """The error, with its index counted in the argument that held the text."""
+        """Return the error with the name of the argument that held the text, and its index in that argument."""
         if self.others_start is None or error.index is None or error.index < self.others_start:
             return error
         return type(error)(error.reason, error.index - self.others_start, "others")
 
-    def _blocks(self) -> Iterator[list[Text]]:
+    def _groups(self) -> Iterator[list[Text]]:
         source = iter(self.texts)
         for offset in itertools.count(0, CHUNK_TEXTS):
-            block: list[Any] = []
+            group: list[Any] = []
             try:
-                block.extend(itertools.islice(source, CHUNK_TEXTS))
+                group.extend(itertools.islice(source, CHUNK_TEXTS))
             except Exception:
-                yield from self._sound_part(block, offset)  # What was read before the iterable failed is not lost.
+                yield from self._valid_part(group, offset)  # What was read before the iterable failed is not lost.
                 raise
-            if not block:
+            if not group:
                 return
-            yield from self._sound_part(block, offset) if self.lazy else [block]
+            yield from self._valid_part(group, offset) if self.is_stream else [group]
 
-    def _sound_part(self, block: list[Any], offset: int) -> Iterator[list[Text]]:
+    def _valid_part(self, group: list[Any], offset: int) -> Iterator[list[Text]]:
+        """Yield the texts before the first bad one, and then raise for that one."""
         try:
-            sound = checked(block, self.options.is_tokenized)
+            valid = checked(group, self.options.is_tokenized)
         except InputError as error:
-            yield checked(block[: error.index], self.options.is_tokenized)
+            yield checked(group[: error.index], self.options.is_tokenized)
             raise error.shifted(offset) from None
-        yield sound
+        yield valid
 
 
 class Results(Generic[T]):

@@ -88,7 +88,7 @@ def rerank(query: str, texts: Texts, **options: Any) -> Call[list[Ranked]]:
 
 
 def neighbors(positive: Texts, negative: Texts = (), top: int = 10, **options: Any) -> Call[list[Neighbor]]:
-    """The words nearest to the positive words less the negative ones. `measure` is "cosine" or "3cosmul"."""
+    """The words nearest to the positive words minus the negative ones. `measure` is "cosine" or "3cosmul"."""
     plus, minus = checked_list(positive, False, "positive"), checked_list(negative, False, "negative")
     options |= {"negatives": len(minus), "top": top}
     return Call.over("neighbors", plus + minus, _read_neighbors, options, is_one_query=True)
@@ -99,11 +99,11 @@ def status(timeout: float | None = None) -> Call[dict[str, Any]]:
     return Call(Options(), [], _read_status, lambda found: found[0], timeout=timeout, kind=RequestKind.STATUS)
 
 
-def documented_as(describe: Callable[..., Any], method: Any) -> Any:
+def documented_as(make_call: Callable[..., Any], method: Any) -> Any:
     """Give a client's method the name, the text and the parameters that `help` should show."""
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    method.__signature__ = inspect.Signature([own, *inspect.signature(describe).parameters.values()])
-    method.__name__, method.__doc__ = describe.__name__, describe.__doc__
+    self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([self_parameter, *inspect.signature(make_call).parameters.values()])
+    method.__name__, method.__doc__ = make_call.__name__, make_call.__doc__
     return method
 
 

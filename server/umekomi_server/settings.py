@@ -31,11 +31,11 @@ class _Checked:
             if isinstance(path := getattr(self, field.name), os.PathLike):
                 object.__setattr__(self, field.name, os.fspath(path))
             value, rules = getattr(self, field.name), field.metadata
-            least, most = rules.get("least"), rules.get("most", math.inf)
+            minimum, maximum = rules.get("minimum"), rules.get("maximum", math.inf)
             if value not in rules.get("choices", [value]):
                 raise SetupError(f"{flag_of(field.name)} is {value!r}; it must be one of {', '.join(rules['choices'])}")
-            if least is not None and value is not None and not least <= value <= most:
-                raise SetupError(f"{flag_of(field.name)} is {value}; it must be from {least} to {most}")
+            if minimum is not None and value is not None and not minimum <= value <= maximum:
+                raise SetupError(f"{flag_of(field.name)} is {value}; it must be from {minimum} to {maximum}")
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class ModelSettings(_Checked):
     )
     pooling_layer: tuple[int, ...] | None = _setting(None, "the default layer or layers", type=int, nargs="+")
     pooling_strategy: str | None = _setting(None, "the default strategy")
-    max_seq_len: int | None = _setting(None, "tokens in a window; the model's own by default", type=int, least=8)
-    max_text_chars: int = _setting(1_000_000, "the longest text", type=int, least=1)
-    max_reply_bytes: int = _setting(512 * MIB, "the largest reply to one chunk", type=int, least=1)
-    stuck_seconds: float = _setting(30.0, "how long a silent worker is given", type=float, least=0.1)
+    max_seq_len: int | None = _setting(None, "tokens in a window; the model's own by default", type=int, minimum=8)
+    max_text_chars: int = _setting(1_000_000, "the longest text", type=int, minimum=1)
+    max_reply_bytes: int = _setting(512 * MIB, "the largest reply to one chunk", type=int, minimum=1)
+    stuck_seconds: float = _setting(30.0, "how long a silent worker is given", type=float, minimum=0.1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,18 +68,18 @@ class ModelSettings(_Checked):
 @dataclass(frozen=True)
 class Settings(ModelSettings):
     host: str = _setting("127.0.0.1", "the address to listen on; any but loopback turns on encryption and a key")
-    port: int = _setting(DEFAULT_PORT, "0 takes a free port", type=int, least=0, most=65535)
+    port: int = _setting(DEFAULT_PORT, "0 takes a free port", type=int, minimum=0, maximum=65535)
     auth: bool = _setting(False, "ask for the key on loopback too, as behind a proxy")
     no_auth: bool = _setting(False, "serve a trusted network with no key and no encryption")
     key_file: str = _setting("~/.config/umekomi/key", "where the key is kept")
-    http_port: int | None = _setting(None, "also serve HTTP and the web page", type=int, least=0, most=65535)
+    http_port: int | None = _setting(None, "also serve HTTP and the web page", type=int, minimum=0, maximum=65535)
     tls_cert: str | None = _setting(None, "a PEM certificate, to serve HTTPS")
     tls_key: str | None = _setting(None, "its private key, if that is in another file")
     bert_serving_ports: str | None = _setting(None, "also serve bert-serving-client, as in 5555,5556")
-    tokenizers: int | None = _setting(None, "tokenizer processes; sized by the cores by default", type=int, least=1)
-    max_message_bytes: int = _setting(16 * MIB, "the largest request", type=int, least=64 * 1024)
-    max_queued_bytes: int = _setting(1024 * MIB, "requests and replies held at once", type=int, least=64 * 1024)
-    drain_seconds: float = _setting(60.0, "how long SIGTERM waits for accepted work", type=float, least=0)
+    tokenizers: int | None = _setting(None, "tokenizer processes; sized by the cores by default", type=int, minimum=1)
+    max_message_bytes: int = _setting(16 * MIB, "the largest request", type=int, minimum=64 * 1024)
+    max_queued_bytes: int = _setting(1024 * MIB, "requests and replies held at once", type=int, minimum=64 * 1024)
+    drain_seconds: float = _setting(60.0, "how long SIGTERM waits for accepted work", type=float, minimum=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,10 +103,12 @@ class Settings(ModelSettings):
 @dataclass(frozen=True)
 class TrainingSettings(_Checked):
     train_layers: str = _setting("1", "how many of the last layers learn beside the head: 0, 1, 2, ... or all")
-    epochs: int = _setting(3, "passes over the texts; the best is kept", type=int, least=1)
-    batch_size: int = _setting(16, "texts in a step", type=int, least=1)
+    epochs: int = _setting(3, "passes over the texts; the best is kept", type=int, minimum=1)
+    batch_size: int = _setting(16, "texts in a step", type=int, minimum=1)
     learning_rate: float | None = _setting(
-        None, "by default 2e-3, 4e-4 or 5e-5 for 0, 1 or more layers", type=float, least=0
+        None, "by default 2e-3, 4e-4 or 5e-5 for 0, 1 or more layers", type=float, minimum=0
     )
-    validation_share: float = _setting(0.1, "of each class, without --validation", type=float, least=0.001, most=0.9)
-    seed: int = _setting(0, "for the split, the order and the new weights", type=int, least=0, most=2**32 - 1)
+    validation_share: float = _setting(
+        0.1, "of each class, without --validation", type=float, minimum=0.001, maximum=0.9
+    )
+    seed: int = _setting(0, "for the split, the order and the new weights", type=int, minimum=0, maximum=2**32 - 1)

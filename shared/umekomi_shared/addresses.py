@@ -13,7 +13,7 @@ from umekomi_shared.errors import InputError
 DEFAULT_PORT = 5550
 _FORM = re.compile(r"(?:tcp://)?(?:(?P<key>[^@]*)@)?(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?")
 
-# A key whose @ is lost would be sent to a name server, and be quoted in every message about the host.
+# If the @ is left out, the key would be taken for a host name: sent to DNS, and quoted in error messages.
 _KEY_AS_HOST = re.compile(r"[^\W_]{40}")
 _PART_OF_A_KEY = re.compile(r"[^\W_]{12,}")
 

@@ -10,7 +10,7 @@ PackedError = tuple[str, str, "int | None"]
 
 
 class UmekomiError(Exception):
-    """The root of the tree. Where one text is at fault, `index` is its place in the call."""
+    """The base of all umekomi's errors. Where one text is at fault, `index` is its place in the call."""
 
     def __init__(self, reason: str, index: int | None = None, argument: str = "texts") -> None:
         super().__init__(reason, index, argument)
@@ -75,9 +75,9 @@ class ProtocolError(UnreachableError):
     """The other side sent something that this version can't read."""
 
 
-_SENT = {kind.__name__: kind for kind in (InputError, LimitError, ServerError, SetupError, ProtocolError)}
+_BY_NAME = {kind.__name__: kind for kind in (InputError, LimitError, ServerError, SetupError, ProtocolError)}
 
 
 def unpack_error(packed: Sequence[Any]) -> UmekomiError:
     name, reason, index = packed
-    return _SENT.get(name, ServerError)(reason, index)
+    return _BY_NAME.get(name, ServerError)(reason, index)

@@ -21,7 +21,7 @@ def checked(texts: list[Any], is_tokenized: bool) -> list[Text]:
             "".join(texts).encode()
             return texts
         except (TypeError, UnicodeEncodeError):
-            pass  # Pairs, or a fault that is worth a slower look.
+            pass  # There are pairs, or a bad text. The slower way below tells which.
     plain = []
     for index, text in enumerate(texts):
         try:
@@ -47,11 +47,11 @@ def check_lengths(texts: list[Text], limit: int, offset: int = 0) -> None:
             raise LimitError(f"has {length:,} characters; the limit is {limit:,} (--max-text-chars)", index)
 
 
-def runs(lengths: list[int], most: int) -> Iterator[tuple[int, int]]:
-    """Ranges that add up to `most` or less. A length over it stands alone."""
+def split_by_total(lengths: list[int], limit: int) -> Iterator[tuple[int, int]]:
+    """Cut a list of lengths into ranges that each add up to `limit` or less. A greater length stands alone."""
     start = total = 0
     for at, length in enumerate(lengths):
-        if total + length > most and at > start:
+        if total + length > limit and at > start:
             yield start, at
             start, total = at, 0
         total += length

@@ -28,7 +28,7 @@ from umekomi_shared.option_flags import given_options
 from umekomi_shared.options import Options
 from umekomi_shared.results import as_json
 
-Operation = Callable[[Iterable[Any]], Iterator[Columns]]  # from texts, to columns of results for each few of them
+Operation = Callable[[Iterable[Any]], Iterator[Columns]]  # takes texts, and yields their results a chunk at a time
 
 
 def run(client: BertClient, arguments: argparse.Namespace) -> None:
@@ -42,7 +42,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         format = format_of(output, arguments.command == "encode", lambda: (number for number, _ in rows))
     named = [("--pair-column", arguments.pair_column), ("--id-column", arguments.id_column)]
     columns = [text_column("--column", arguments.column), *(Column(flag, name) for flag, name in named if name)]
-    if method == "tokenize":  # Its spans count in the text as the file has it.
+    if method == "tokenize":  # The spans that it gives must count in the cell as the file has it.
         columns = [column._replace(keeps_spaces=column.flag != "--id-column") for column in columns]
     with _on_disk(arguments.file) as path:
         file = InputFile.local(path, "standard input" if arguments.file == "-" else arguments.file)
@@ -62,9 +62,9 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
                     _say("the input, options or model changed, so starting over")
                 elif partial.rows:
                     _say(f"going on after {partial.rows:,} rows")
-                _pump(rows, file.name, operation, arguments, partial.write, partial.rows)
+                _run_rows(rows, file.name, operation, arguments, partial.write, partial.rows)
         else:
-            _pump(rows, file.name, operation, arguments, _print, 0)
+            _run_rows(rows, file.name, operation, arguments, _print, 0)
     notes = {
         "empty rows skipped": table.empty_rows,
         "rows above the header skipped": table.title_rows,
@@ -73,7 +73,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
     _say(", ".join([f"{rows.count:,} rows written", *(f"{count:,} {what}" for what, count in notes.items() if count)]))
 
 
-def _pump(
+def _run_rows(
     source: Snapshot,
     name: str,
     operation: Operation,
@@ -107,8 +107,8 @@ def _pump(
 
 
 def _operation(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], rows: Snapshot) -> Operation:
-    def batches(describe: Any, texts: Iterable[Any]) -> Iterator[Any]:
-        return filter(len, client.batches(describe([], **options).streamed(texts)))
+    def batches(make_call: Any, texts: Iterable[Any]) -> Iterator[Any]:
+        return filter(len, client.batches(make_call([], **options).streamed(texts)))
 
     if arguments.command == "encode":
         return lambda texts: ({"vector": vectors} for vectors in batches(methods.encode, texts))

@@ -46,37 +46,37 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=summary, description=summary)
-        own.add_argument("--server", metavar="ADDRESS", help="by default $UMEKOMI_SERVER, else localhost:5550")
-        return own
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.add_argument("--server", metavar="ADDRESS", help="by default $UMEKOMI_SERVER, else localhost:5550")
+        return subparser
 
     for name, summary in _FILE_COMMANDS.items():
-        own = command(name, summary)
-        own.add_argument("file", help="text, CSV, TSV, JSON, xlsx or Parquet, also as .gz; - is standard input")
-        own.add_argument(
+        subparser = command(name, summary)
+        subparser.add_argument("file", help="text, CSV, TSV, JSON, xlsx or Parquet, also as .gz; - is standard input")
+        subparser.add_argument(
             "-o",
             "--output",
             type=Path,
             help=".npy, .jsonl, .parquet or, unless for vectors, .csv; by default JSON Lines are printed",
         )
-        own.add_argument("--overwrite", action="store_true", help="replace an output that exists")
-        own.add_argument("--column", help="the column of texts")
-        own.add_argument("--pair-column", help="the column of the second text of each pair")
-        own.add_argument("--id-column", help="a column to copy to the output")
-        own.add_argument("--no-progress", action="store_true", help="show no progress bar")
-        Layout.add_flags(own)
-        add_option_flags(own, _SIMILARITY_OPTIONS if name == "similarity" else options_of(name))
-        own.set_defaults(run=jobs.run)
+        subparser.add_argument("--overwrite", action="store_true", help="replace an output that exists")
+        subparser.add_argument("--column", help="the column of texts")
+        subparser.add_argument("--pair-column", help="the column of the second text of each pair")
+        subparser.add_argument("--id-column", help="a column to copy to the output")
+        subparser.add_argument("--no-progress", action="store_true", help="show no progress bar")
+        Layout.add_flags(subparser)
+        add_option_flags(subparser, _SIMILARITY_OPTIONS if name == "similarity" else options_of(name))
+        subparser.set_defaults(run=jobs.run)
 
-    own = command("neighbors", "the nearest words, or an analogy, from a server of word vectors")
-    own.add_argument("positive", nargs="+", metavar="WORD")
-    own.add_argument("--negative", nargs="+", default=[], metavar="WORD", help="words to subtract")
-    add_option_flags(own, ("top", "measure"))
-    own.set_defaults(run=_neighbors)
+    subparser = command("neighbors", "the nearest words, or an analogy, from a server of word vectors")
+    subparser.add_argument("positive", nargs="+", metavar="WORD")
+    subparser.add_argument("--negative", nargs="+", default=[], metavar="WORD", help="words to subtract")
+    add_option_flags(subparser, ("top", "measure"))
+    subparser.set_defaults(run=_neighbors)
 
-    own = command("status", "workers, queues, throughput, latency and the bottleneck")
-    own.add_argument("--json", action="store_true")
-    own.set_defaults(run=_status)
+    subparser = command("status", "workers, queues, throughput, latency and the bottleneck")
+    subparser.add_argument("--json", action="store_true")
+    subparser.set_defaults(run=_status)
     return parser
 
 

@@ -8,7 +8,7 @@ import re
 import sys
 
 from umekomi.files.inputs import InputFile
-from umekomi.files.rows import Row, Rows, figure_kind, is_filled
+from umekomi.files.rows import Row, Rows, is_filled, numeric_kind
 from umekomi_shared.errors import InputError
 
 _CODE = re.compile(r"[A-Za-z_-]*[0-9][A-Za-z0-9_-]*")  # such as R001
@@ -139,8 +139,8 @@ class RowChecker:
 
 
 def _looks_like_id(cell: str) -> bool:
-    return bool(figure_kind(cell) or _CODE.fullmatch(cell.strip()))
+    return bool(numeric_kind(cell) or _CODE.fullmatch(cell.strip()))
 
 
 def _appearance(cell: str) -> tuple[str | None, bool, bool]:
-    return figure_kind(cell), bool(re.search(r"\d", cell)), cell.startswith(" ")
+    return numeric_kind(cell), bool(re.search(r"\d", cell)), cell.startswith(" ")

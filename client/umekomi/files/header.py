@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
-from umekomi.files.rows import Row, figure_kind, is_filled
+from umekomi.files.rows import Row, is_filled, numeric_kind
 
 T = TypeVar("T")
 
@@ -18,54 +18,55 @@ T = TypeVar("T")
 class Header(NamedTuple):
     number: int
     cells: list[str]
-    rivals: tuple[Row, ...] = ()  # other rows that the shape doesn't rule out
+    alternatives: tuple[Row, ...] = ()  # other rows that could be the header, going by their shape
 
 
 class _Shape(NamedTuple):
     length: int
     filled: set[int]
-    figures: set[tuple[int, str]]  # the column and the kind of each number or date
+    numerics: set[tuple[int, str]]  # the column and the kind of each number or date
 
     @classmethod
     def of(cls, cells: list[str]) -> _Shape:
         filled = {at for at, cell in enumerate(cells) if is_filled([cell])}
-        return cls(len(cells), filled, {(at, kind) for at in filled if (kind := figure_kind(cells[at]))})
+        return cls(len(cells), filled, {(at, kind) for at in filled if (kind := numeric_kind(cells[at]))})
 
 
 def find_header(head: list[Row]) -> Header:
     """`head` holds the first filled rows. The header is the last of them that has only titles and notes above it."""
     shapes = [_Shape.of(cells) for _, cells in head]
-    used = _usual([shape.filled for shape in shapes[-max(2, len(shapes) // 3) :]])
+    # The columns that the table uses are those that are filled in most of these rows' last third.
+    used = _in_most([shape.filled for shape in shapes[-max(2, len(shapes) // 3) :]])
     place = max(
         at
         for at, shape in enumerate(shapes)
         if all(_is_title(upper, shape, used) or _may_be_note(upper, at, shapes, used) for upper in shapes[:at])
     )
-    has_names = len(shapes[place].filled) - len(shapes[place].figures) > 1
-    rivals = [
+    has_names = len(shapes[place].filled) - len(shapes[place].numerics) > 1
+    alternatives = [
         row for row, upper in zip(head[:place], shapes) if not (has_names and _is_title(upper, shapes[place], used))
     ]
     if len(shapes[place].filled) == 1 and len(head) > place + 2 and head[place + 1][0] > head[place][0] + 1:
-        rivals.append(head[place + 1])  # In a single column, only an empty row below it sets a title apart.
-    return Header(*head[place], tuple(rivals))
+        alternatives.append(head[place + 1])  # In a single column, only an empty row below it sets a title apart.
+    return Header(*head[place], tuple(alternatives))
 
 
 def _is_title(upper: _Shape, header: _Shape, used: set[int]) -> bool:
-    """One cell, over a table of more."""
+    """Whether the upper row is a single cell over a wider table."""
     return len(upper.filled) == 1 < len(header.filled) and bool(_unnamed(upper, used))
 
 
 def _may_be_note(upper: _Shape, place: int, shapes: list[_Shape], used: set[int]) -> bool:
-    """Whether the row at `place` looks more like a header than a row above it does."""
+    """Whether the upper row looks like a note, and the row at `place` like the header under it."""
     header, below = shapes[place], shapes[place + 1 :]
     # A header has no numbers. A row that is longer than all below it is one whose text holds the separator.
-    if header.figures or not any(shape.length >= header.length for shape in below):
+    if header.numerics or not any(shape.length >= header.length for shape in below):
         return False
     count, unnamed = len(upper.filled), _unnamed(upper, used)
-    figures_below = _usual([shape.figures for shape in below])
-    if count == 2 <= len(header.filled) and {at for at, _ in upper.figures - figures_below} == {max(upper.filled)}:
+    numerics_below = _in_most([shape.numerics for shape in below])
+    if count == 2 <= len(header.filled) and {at for at, _ in upper.numerics - numerics_below} == {max(upper.filled)}:
         return True  # a label and its value, such as a date
-    if figures_below:  # A row of words over rows with numbers is no data.
+    if numerics_below:  # A row of words over rows with numbers is not data, so it is the header.
         return count < len(header.filled) or (bool(unnamed) and unnamed <= header.filled)
     is_narrow = count <= max(2, len(header.filled) // 2) and count < len(header.filled)
     return is_narrow and (bool(unnamed) or (count == 1 and place <= 2 and used <= upper.filled))
@@ -77,7 +78,7 @@ def _unnamed(shape: _Shape, used: set[int]) -> set[int]:
     return set() if unnamed == {0} and 1 in shape.filled & used else unnamed
 
 
-def _usual(sets: list[set[T]]) -> set[T]:
-    """What over half of the sets hold."""
+def _in_most(sets: list[set[T]]) -> set[T]:
+    """The items that are in over half of the sets."""
     items: Iterable[T] = (item for one in sets for item in one)
     return {item for item, count in Counter(items).items() if 2 * count > len(sets)}

@@ -34,7 +34,7 @@ class InputFile:
 
     @property
     def suffix(self) -> str:
-        """In lower case, and without .gz."""
+        """The suffix in lower case, once any .gz is taken off."""
         return PurePath(self.name.lower().removesuffix(".gz")).suffix
 
     @property
@@ -61,12 +61,12 @@ class InputFile:
             )
         return found["encoding"]
 
-    def lines(self, encoding: str, most_characters: int = -1) -> Generator[str, None, None]:
-        """Each with its line end, as LF. A line over `most_characters` comes in parts."""
+    def lines(self, encoding: str, max_characters: int = -1) -> Generator[str, None, None]:
+        """Yield each line, ending in LF. A line over `max_characters` comes in parts."""
         count = 0
         try:
             with self.open() as stream, io.TextIOWrapper(stream, codecs.lookup(encoding).name) as text:
-                parts = text if most_characters < 0 else iter(lambda: text.readline(most_characters), "")
+                parts = text if max_characters < 0 else iter(lambda: text.readline(max_characters), "")
                 for count, line in enumerate(parts, 1):
                     yield line.removeprefix("\ufeff") if count == 1 else line
         except LookupError:

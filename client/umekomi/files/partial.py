@@ -59,7 +59,7 @@ class PartialOutput:
             self.is_restarted = saved["job"] != job
             if not self.is_restarted and saved["bytes"] <= self._path.stat().st_size:
                 self._state = saved
-        self._save()  # First, so that no other job's state is left to describe these bytes.
+        self._save()  # This comes first, so that a crash can't leave an earlier job's state beside the new rows.
         self._stream.truncate(self._state["bytes"])
         self._stream.write(self._format.start)
         self._stream.seek(self._state["bytes"])

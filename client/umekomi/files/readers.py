@@ -43,12 +43,12 @@ def json_rows(file: InputFile, encoding: str) -> Rows:
         names = list(dict.fromkeys(name for record in first_records for name in record))
     yield 0, names
     for number, record in enumerate(_records(file, encoding), 1):
-        # The last cell keeps a record with only other keys from passing for an empty row.
+        # A record with any value gets an extra cell, so that one with only other keys isn't skipped as an empty row.
         yield number, [record.get(name, "") for name in names] + [True] * any(record.values())
 
 
 def _records(file: InputFile, encoding: str) -> Generator[dict[str, Any], None, None]:
-    """One for each line, or for each item of an array. A bare string is the column `text`."""
+    """Yield a record for each line, or for each item of an array. A bare string goes in the column `text`."""
     with contextlib.closing(file.lines(encoding, _PART_CHARACTERS)) as parts:
         is_array = next(filter(str.strip, parts), "").lstrip().startswith("[")
     values = _array_items(file.lines(encoding, _PART_CHARACTERS)) if is_array else _line_values(file.lines(encoding))
@@ -74,7 +74,7 @@ def _line_values(lines: Iterator[str]) -> Iterator[Any]:
 
 
 def _array_items(parts: Iterator[str]) -> Iterator[Any]:
-    """The items of the JSON array that the parts spell, with only a few of them in memory."""
+    """Yield the items of a JSON array whose text comes in parts, keeping only a few of them in memory."""
     text, at, count = next(filter(str.strip, parts)).lstrip(), 1, 0
     while True:
         try:

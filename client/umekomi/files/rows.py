@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from umekomi_shared.errors import InputError
 
-# The number that an editor or a spreadsheet shows for a row, and its cells. A cell is a str, or else is not text.
+# The number that an editor or a spreadsheet shows for a row, and its cells. A cell is a str or a `NotText`.
 Row = tuple[int, list[Any]]
 Rows = Generator[Row, None, None]
 _NUMBER = re.compile(r"[-+¥$]?\d[\d,]*(\.\d+)?([eE][-+]?\d+)?%?")
@@ -36,8 +36,8 @@ def is_filled(cells: list[Any]) -> bool:
     return any(not isinstance(cell, str) or cell.strip() for cell in cells)
 
 
-def figure_kind(cell: Any) -> str | None:
-    """Whether the cell holds a number or a date, and nothing else."""
+def numeric_kind(cell: Any) -> str | None:
+    """Return "number" or "date" if the cell holds one and nothing else, and otherwise None."""
     text = cell.strip() if isinstance(cell, str) else ""
     return "number" if _NUMBER.fullmatch(text) else "date" if _DATE.fullmatch(text) else None
 
@@ -51,7 +51,7 @@ def import_extra(module: str, purpose: str) -> Any:
 
 @contextlib.contextmanager
 def reading_as(kind: str) -> Iterator[None]:
-    """Libraries raise errors of any type for a damaged file."""
+    """Turn any error into an InputError, as libraries raise errors of any type for a damaged file."""
     try:
         yield
     except InputError:

@@ -30,7 +30,7 @@ class Snapshot:
             self.blank_count += sum(not cells[0].strip() for _, cells in group)
 
     def __iter__(self) -> Iterator[Row]:
-        position = 0  # Its own, so that two iterations may overlap.
+        position = 0  # Each iteration keeps its own, so that two may overlap.
         while True:
             self._file.seek(position)
             if not (line := self._file.readline()):

@@ -17,7 +17,7 @@ from umekomi_shared.results import Morpheme
 
 # Japanese Excel takes the full-width signs too. A plain negative number is left as it is.
 _STARTS_A_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)\s*[-=+@－＝＋＠]|[\t\r]")
-_MOST_COLUMNS, _MOST_CELL_CHARACTERS = 16_384, 32_767  # Excel's limits
+_MAX_COLUMNS, _MAX_CELL_CHARACTERS = 16_384, 32_767  # Excel's limits
 _ADVICE = "write .jsonl or .parquet"
 
 
@@ -31,7 +31,7 @@ class Csv:
 
     def encode(self, batch: dict[str, Any], is_first: bool) -> bytes:
         columns = dict(self._flattened(batch))
-        if len(columns) > _MOST_COLUMNS:
+        if len(columns) > _MAX_COLUMNS:
             raise InputError(f"Excel can't open {len(columns):,} columns; {_ADVICE}")
         text = io.StringIO()
         # Quoting every text also keeps it in one cell for an Excel that splits at semicolons.
@@ -41,7 +41,7 @@ class Csv:
         writer.writerows([_cell(value, row[0]) for value in row] for row in zip(*columns.values()))
         return text.getvalue().encode(errors="backslashreplace")
 
-    def finish(self, partial: Path, spare: Path, rows: int, shape: Any) -> Path:
+    def finish(self, partial: Path, copy_path: Path, rows: int, shape: Any) -> Path:
         return partial
 
     def _flattened(self, batch: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -65,6 +65,6 @@ def _cell(value: Any, row: int) -> Any:
     if not isinstance(value, str):
         return value
     text = "'" + value if _STARTS_A_FORMULA.match(value) else value
-    if len(text.encode("utf-16-le", "surrogatepass")) > 2 * _MOST_CELL_CHARACTERS:  # Excel counts UTF-16 units.
+    if len(text.encode("utf-16-le", "surrogatepass")) > 2 * _MAX_CELL_CHARACTERS:  # Excel counts UTF-16 units.
         raise InputError(f"row {row} gives a cell of {len(text):,} characters, which Excel would break up; {_ADVICE}")
     return text

@@ -1,4 +1,4 @@
-"""The chosen columns of a file, as people really save files."""
+"""Reading the chosen columns of a file, in any format and however it was saved."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from umekomi.files.delimited import RowChecker, delimited_rows
 from umekomi.files.header import Header, find_header
 from umekomi.files.inputs import InputFile
 from umekomi.files.layout import FORMATS, Layout
-from umekomi.files.rows import Row, Rows, figure_kind, is_filled
+from umekomi.files.rows import Row, Rows, is_filled, numeric_kind
 from umekomi.files.xlsx import xlsx_rows
 from umekomi_shared.errors import InputError
 
@@ -47,7 +47,7 @@ class Table:
             self.format = self._find_format()
             is_binary = self.format in ("xlsx", "parquet")
             self._encoding = "" if is_binary else layout.encoding or file.detect_encoding()
-            self._delimiter = max(_DELIMITERS.get(self.format, [""]), key=self._fit_of_delimiter)
+            self._delimiter = max(_DELIMITERS.get(self.format, [""]), key=self._delimiter_score)
             self._head = self._read_head(self._delimiter)
             self._header = self._find_header(self._head)
             self.names = [name if isinstance(name, str) else "" for name in self._header.cells]
@@ -99,7 +99,7 @@ class Table:
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
-        """A file that was saved meanwhile may have given a mixture of two versions, whether or not that raised."""
+        """Put the file's name into any error. If the file was saved meanwhile, that is the error, whatever was read."""
         try:
             try:
                 yield
@@ -152,13 +152,13 @@ class Table:
             return [(number, cells + [""] * (width - len(cells))) for number, cells in head]
         return head
 
-    def _fit_of_delimiter(self, delimiter: str) -> tuple[bool, int, int]:
-        """Best is one that gives several columns, then that splits the most rows, then that has the highest header."""
+    def _delimiter_score(self, delimiter: str) -> tuple[bool, int, int]:
+        """The best delimiter gives several columns, then splits the most rows, then puts the header highest."""
         # Under the wrong delimiter, a quote may seem stray.
         head = self._read_head(delimiter, InputError) if delimiter else []
         header = self._header_of_table(head) if head else Header(0, [])
         lengths = [len(cells) for number, cells in head if number >= header.number]
-        # A single column whose texts hold this mark must not pass for a title over a table.
+        # A single column whose texts hold this delimiter must not be taken for a title over a table.
         is_even = 1 < lengths.count(len(header.cells)) > 0.8 * len(lengths)
         if len(header.cells) > 1 and (
             is_even or header.number == head[0][0] or delimiter == _DELIMITERS[self.format][0]
@@ -189,12 +189,11 @@ class Table:
     def _place(self, column: Column) -> int:
         number, found = self._header.number, _matches(column, self.names)
         if len(found) == 1:
-            rival = next((at for at, cells in self._header.rivals if _matches(column, cells)), None)
-            rival = rival or self._row_that_heads_numbers(found[0])
-            if rival and column is self._columns[0]:
-                raise InputError(
-                    f"rows {min(rival, number)} and {max(rival, number)} could each be the header; pass --header-row"
-                )
+            alternative = next((at for at, cells in self._header.alternatives if _matches(column, cells)), None)
+            alternative = alternative or self._row_that_heads_numbers(found[0])
+            if alternative and column is self._columns[0]:
+                upper, lower = sorted((alternative, number))
+                raise InputError(f"rows {upper} and {lower} could each be the header; pass --header-row")
             return found[0]
         if len(self.names) == len(self._columns) == 1 and not number and column.name is None:
             return 0
@@ -212,8 +211,8 @@ class Table:
         if self._layout.header_row or not self._header.number:
             return None
         rows = [(at, cells[column]) for at, cells in self._head if at > self._header.number and column < len(cells)]
-        is_figure = [bool(figure_kind(cell)) for _, cell in rows]
-        return rows[0][0] if len(rows) > 2 and not is_figure[0] and all(is_figure[1:]) else None
+        is_numeric = [bool(numeric_kind(cell)) for _, cell in rows]
+        return rows[0][0] if len(rows) > 2 and not is_numeric[0] and all(is_numeric[1:]) else None
 
 
 def _matches(column: Column, names: list[Any]) -> list[int]:

@@ -1,7 +1,7 @@
 """Output formats.
 
 `encode` turns a batch into bytes that can be appended to OUT.partial. `finish` gives the file that becomes OUT: that
-same one, or a copy at the path `spare`.
+same one, or a copy at the path `copy_path`.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class JsonLines:
         lines = ("{" + ", ".join(f"{name}: {cell}" for name, cell in zip(names, row)) + "}\n" for row in rows)
         return "".join(lines).encode(errors="backslashreplace")
 
-    def finish(self, partial: Path, spare: Path, rows: int, shape: Any) -> Path:
+    def finish(self, partial: Path, copy_path: Path, rows: int, shape: Any) -> Path:
         return partial
 
 
@@ -49,7 +49,7 @@ class Npy:
             )
         return array.tobytes()
 
-    def finish(self, partial: Path, spare: Path, rows: int, shape: Any) -> Path:
+    def finish(self, partial: Path, copy_path: Path, rows: int, shape: Any) -> Path:
         dtype, row_shape = shape
         with partial.open("r+b") as stream:
             np.lib.format.write_array_header_1_0(
@@ -62,7 +62,7 @@ class Npy:
 
 
 class Parquet:
-    """Parquet can't be appended to, so the partial file is a row of Arrow streams."""
+    """Parquet can't be appended to, so the partial file is a series of Arrow streams."""
 
     start = b""
 
@@ -76,19 +76,19 @@ class Parquet:
             stream.write_table(table)
         return sink.getvalue().to_pybytes()
 
-    def finish(self, partial: Path, spare: Path, rows: int, shape: Any) -> Path:
+    def finish(self, partial: Path, copy_path: Path, rows: int, shape: Any) -> Path:
         arrow = self._arrow
         schema = arrow.schema([])
         for table in self._tables(partial):  # A batch whose lists are all empty doesn't show their type.
             schema = arrow.unify_schemas([schema, table.schema])
         tables = self._tables(partial)
-        with spare.open("wb") as stream:
+        with copy_path.open("wb") as stream:
             with self._parquet.ParquetWriter(stream, schema, use_dictionary=False) as writer:
                 while group := [table.cast(schema) for table in itertools.islice(tables, 16)]:
                     writer.write_table(arrow.concat_tables(group))
             stream.flush()
             os.fsync(stream.fileno())
-        return spare
+        return copy_path
 
     def _tables(self, partial: Path) -> Any:
         with self._arrow.OSFile(str(partial)) as source:

@@ -26,7 +26,7 @@ def xlsx_rows(file: InputFile, sheet: str | None) -> Rows:
         # openpyxl gives either formulas or their values. The second reading goes only as far as the last formula.
         calculated = enumerate(_formula_results(file, page.title), 1)
         for number, row in enumerate(page.rows, 1):
-            cells = list(map(_shown, row))
+            cells = list(map(_as_displayed, row))
             if formulas := [at for at, cell in enumerate(row) if cell.data_type == "f"]:
                 results = next(results for reached, results in calculated if reached == number)
                 for at in formulas:
@@ -58,10 +58,10 @@ def _formula_results(file: InputFile, title: str) -> Iterator[list[Any]]:
 def _result(cell: Any, is_stale: bool) -> Any:
     """In place of a formula's value, openpyxl writes nothing and XlsxWriter 0. A real empty result is of type str."""
     is_missing = (cell.value is None and cell.data_type != "str") or (cell.value == 0 and is_stale)
-    return _UNCALCULATED if is_missing else _shown(cell)
+    return _UNCALCULATED if is_missing else _as_displayed(cell)
 
 
-def _shown(cell: Any) -> Any:
+def _as_displayed(cell: Any) -> Any:
     value = cell.value
     if cell.data_type == "e":
         return NotText(f"the error {value}", "not text; correct or clear that cell")

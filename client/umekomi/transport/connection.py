@@ -33,11 +33,13 @@ from umekomi_shared.errors import (
 )
 from umekomi_shared.messages import Reply, ReplyKind, Request, RequestKind, ServerConfig
 
-TICK = 0.1  # `maintain` wants to be called this often while a call waits
-_PING_EVERY = 0.5
-_RENEW_AFTER = 5.0
+TICK_SECONDS = 0.1  # `maintain` must be called about this often while a call is waiting.
+_PING_SECONDS = 0.5
+_RECONNECT_SECONDS = 5.0
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-# Plain ints: pyzmq's enums cost a microsecond at each use.
+# A sure refusal of the key scores this much, and a handshake that breaks for no stated reason scores 1.
+_SURE_REFUSAL = 5
+# pyzmq's enums cost a microsecond at each use, so these are plain ints.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
@@ -55,7 +57,7 @@ class RemoteServer:
 
 @dataclass(eq=False)
 class PendingRequest:
-    """One request, and in time its reply or its error."""
+    """One request. `wake` is called once it has its reply or its error."""
 
     request: Request
     wake: Callable[[], None]
@@ -85,21 +87,21 @@ class Connection:
         self._sent: dict[int, PendingRequest] = {}
         self._unsent: list[PendingRequest] = []  # refused as BUSY, or lost
         self._maintained_at = self._pinged_at = time.monotonic()
-        self._silence = 0.0
-        self._renew_at = _RENEW_AFTER
-        self._refusals = 0
+        self._silent_seconds = 0.0
+        self._reconnect_after = _RECONNECT_SECONDS
+        self._refusal_score = 0
         self.is_open = False  # Asking the socket would cost a call into ZeroMQ each time.
         self._open()
 
     @property
     def is_usable(self) -> bool:
-        """A socket doesn't survive a fork."""
+        """False once it is closed, and in the child of a fork, which a socket doesn't survive."""
         return self.pid == os.getpid() and self.is_open
 
     def submit(self, pending: PendingRequest) -> None:
         if not self._sent and not self._unsent:
             self._maintained_at = self._pinged_at = time.monotonic()
-            self._silence = 0.0
+            self._silent_seconds = 0.0
         self._send(pending)
 
     def cancel(self, requests: list[PendingRequest]) -> None:
@@ -111,47 +113,48 @@ class Connection:
             self._send_ids(RequestKind.CANCEL, ids)
         if not (self._sent or self._unsent or self._monitor.closed):
             self._stop_monitor()
-            self._renew_at = 0  # It never got through, so the next call begins afresh.
+            self._reconnect_after = 0  # The server never answered, so the next call starts with a new socket.
 
     def receive(self) -> None:
-        """Hand every reply that has come to its ticket."""
+        """Hand every reply that has come to its request."""
         while self.socket.get(_EVENTS) & _POLLIN:
             parts = [self.socket.recv(copy=False)]
             while parts[-1].more:
                 parts.append(self.socket.recv(copy=False))
-            self._silence, self._refusals, self.server.has_answered = 0.0, 0, True
+            self._silent_seconds, self._refusal_score, self.server.has_answered = 0.0, 0, True
             self._stop_monitor()
             try:
-                self._take(messages.read_reply(parts[0].bytes), [part.buffer for part in parts[1:]])
+                self._handle_reply(messages.read_reply(parts[0].bytes), [part.buffer for part in parts[1:]])
             except (ProtocolError, ModelChangedError) as error:
                 self.fail_all(error)
 
     @property
     def needs_maintenance(self) -> bool:
-        return time.monotonic() - self._maintained_at >= TICK / 2
+        return time.monotonic() - self._maintained_at >= TICK_SECONDS / 2
 
     def maintain(self) -> None:
+        """Ping, reconnect, send again or give up, whichever is due."""
         now = time.monotonic()
         # Only time spent listening counts, so a laptop's sleep or a paused stream is not the server's silence.
-        self._silence += min(now - self._maintained_at, 5 * TICK)
+        self._silent_seconds += min(now - self._maintained_at, 5 * TICK_SECONDS)
         self._maintained_at = now
-        self._note_refusals()
+        self._count_refusals()
         if error := self._reason_to_give_up():
             self.fail_all(error)
-        elif self._silence > self._renew_at:
-            # TCP can take minutes to notice a dead link. A slow link gets longer each time to show that it lives.
-            self._renew_at = 2 * self._renew_at + _RENEW_AFTER
-            self._renew()
-        elif now - self._pinged_at > _PING_EVERY:
+        elif self._silent_seconds > self._reconnect_after:
+            # TCP can take minutes to notice a dead link. The wait doubles, so that a slow link gets through.
+            self._reconnect_after = 2 * self._reconnect_after + _RECONNECT_SECONDS
+            self._reconnect()
+        elif now - self._pinged_at > _PING_SECONDS:
             self._pinged_at = now
             self._send_ids(RequestKind.PING, list(self._sent))
-        if self._silence < 2 * _PING_EVERY:
+        if self._silent_seconds < 2 * _PING_SECONDS:
             self._send_again(2)
 
     def fail_all(self, error: UmekomiError) -> None:
         requests = [*self._sent.values(), *self._unsent]
         self.cancel(requests)
-        self._silence, self._refusals = 0.0, 0
+        self._silent_seconds, self._refusal_score = 0.0, 0
         for pending in requests:
             pending.error = error
             pending.wake()
@@ -180,7 +183,7 @@ class Connection:
     def _connect(self, socket: zmq.Socket[Any]) -> None:
         address = self.server.address
         socket.linger = 0
-        socket.sndhwm = socket.rcvhwm = 0  # Each call bounds what it has in flight.
+        socket.sndhwm = socket.rcvhwm = 0  # No limit is needed here, as each call bounds its own chunks in flight.
         socket.ipv6 = address.is_ipv6
         if address.key:
             socket.curve_serverkey, socket.curve_secretkey = address.key[:32], address.key[32:]
@@ -196,45 +199,45 @@ class Connection:
             raise UnreachableError(f"{address} is not an address that can be connected to") from None
 
     def _stop_monitor(self) -> None:
-        """It may not be left on while nobody reads it: once its queue is full, ZeroMQ's one I/O thread blocks."""
+        """The monitor reports failed handshakes. Left unread, its queue would fill and block ZeroMQ's I/O thread."""
         if not self._monitor.closed:
             self.socket.disable_monitor()
             self._monitor.close()
 
-    def _renew(self) -> None:
+    def _reconnect(self) -> None:
         self._close_socket()
         self._open()
         self._unsent[:0], self._sent = self._sent.values(), {}
 
     def _send(self, pending: PendingRequest) -> None:
-        # A new id for each try, so that nothing said of an earlier try can be taken for this one.
+        # Each try has a new id, so that a late reply to an earlier try can't be taken for this one's.
         pending.id = next(self._ids)
-        kind, _, caller, options, rows, body = pending.request
-        frame = messages.pack(Request(kind, pending.id, caller, options, rows, body))
+        kind, _, caller, options, text_count, body = pending.request
+        frame = messages.pack(Request(kind, pending.id, caller, options, text_count, body))
         config = self.server.config
-        if config and len(frame) > config.max_message_bytes:  # ZeroMQ would drop it without a word.
+        if config and len(frame) > config.max_message_bytes:  # ZeroMQ would silently drop it.
             pending.error = LimitError.of_message(len(frame), config.max_message_bytes)
             pending.wake()
         else:
             self._sent[pending.id] = pending
-            self._put(frame)
+            self._send_frame(frame)
 
     def _send_ids(self, kind: int, ids: list[int]) -> None:
         for start in range(0, len(ids) or 1, 1000):
-            self._put(messages.pack(Request(kind, 0, body=msgpack.packb(ids[start : start + 1000]))))
+            self._send_frame(messages.pack(Request(kind, 0, body=msgpack.packb(ids[start : start + 1000]))))
 
-    def _put(self, frame: bytes) -> None:
+    def _send_frame(self, frame: bytes) -> None:
         try:
             self.socket.send(frame, _NOBLOCK)
         except zmq.Again:  # After a refused handshake ZeroMQ stops connecting. `maintain` will make a new socket.
-            self._renew_at = min(self._renew_at, self._silence + 1)
+            self._reconnect_after = min(self._reconnect_after, self._silent_seconds + 1)
 
     def _send_again(self, count: int) -> None:
         due, self._unsent = self._unsent[:count], self._unsent[count:]
         for pending in due:
             self._send(pending)
 
-    def _take(self, reply: Reply, frames: list[Any]) -> None:
+    def _handle_reply(self, reply: Reply, frames: list[Any]) -> None:
         server = self.server
         server.fingerprint = server.fingerprint or reply.fingerprint
         if reply.fingerprint and reply.fingerprint != server.fingerprint:
@@ -244,7 +247,7 @@ class Connection:
             )
         if reply.kind == ReplyKind.PONG:
             config, lost = msgpack.unpackb(reply.body)
-            server.config, self._renew_at = ServerConfig(*config), max(self._renew_at, _RENEW_AFTER)
+            server.config, self._reconnect_after = ServerConfig(*config), max(self._reconnect_after, _RECONNECT_SECONDS)
             self._unsent += [self._sent.pop(id) for id in lost if id in self._sent]
         pending = self._sent.pop(reply.id, None)
         if pending is None:
@@ -256,29 +259,29 @@ class Connection:
             pending.error = unpack_error(msgpack.unpackb(reply.body))
         else:
             pending.frames = frames
-            pending.reply = reply  # last, as another thread takes it for the sign that all has come
+            pending.reply = reply  # This is set last, because another thread takes it to mean that all is there.
         pending.wake()
-        self._renew_at = _RENEW_AFTER
+        self._reconnect_after = _RECONNECT_SECONDS
         if self._unsent:
             self._send_again(2)
 
-    def _note_refusals(self) -> None:
+    def _count_refusals(self) -> None:
         while not self._monitor.closed and self._monitor.poll(0):
             # A wrong server key shows only as a broken handshake, and so does a server that dies in one.
-            self._refusals += 5 if recv_monitor_message(self._monitor)["event"] & _REFUSED else 1
+            self._refusal_score += _SURE_REFUSAL if recv_monitor_message(self._monitor)["event"] & _REFUSED else 1
 
     def _reason_to_give_up(self) -> UmekomiError | None:
         server = self.server
-        patience = server.reconnect_timeout if server.has_answered else server.connect_timeout
-        is_over = self._silence > patience
-        if self._refusals >= 5 and (is_over or not server.has_answered):
+        timeout = server.reconnect_timeout if server.has_answered else server.connect_timeout
+        has_timed_out = self._silent_seconds > timeout
+        if self._refusal_score >= _SURE_REFUSAL and (has_timed_out or not server.has_answered):
             cause = "refused the key, or uses none" if server.address.key else "wants a key, or is not a umekomi server"
             return AuthError(
                 f"the server at {server.address} {cause}; `umekomi-server key` there prints the connection string"
             )
-        if is_over:
+        if has_timed_out:
             return UnreachableError(
-                f"no umekomi server has answered at {server.address} for {patience:g} s; "
+                f"no umekomi server has answered at {server.address} for {timeout:g} s; "
                 "start one with `umekomi-server serve`, or check the address"
             )
         return None

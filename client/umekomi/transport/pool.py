@@ -1,8 +1,8 @@
 """The connections of a blocking client, which its threads share.
 
-A connection takes up to nine file descriptors, and macOS gives a process 256. So a call has a connection to itself
-only while few are in use. There is no background thread: of the threads that wait on one connection, one listens to
-the socket and wakes each of the others when its reply has come.
+A connection takes up to nine file descriptors, and macOS gives a process 256. So when there are too many threads,
+some share a connection. There is no background thread. Of the threads that wait on one connection, one is the listener:
+it polls the socket, and wakes each of the others, the sleepers, when its reply has come.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import time
 
 import zmq
 
-from umekomi.transport.connection import TICK, Connection, PendingRequest, RemoteServer, out_of_files
+from umekomi.transport.connection import TICK_SECONDS, Connection, PendingRequest, RemoteServer, out_of_files
 
 
 def _connection_limit() -> int:
@@ -26,23 +26,23 @@ def _connection_limit() -> int:
 
 
 class Waiter:
-    """One call's means of sleeping until one of its requests is answered."""
+    """Lets one call sleep until one of its requests is answered."""
 
     def __init__(self) -> None:
         self.has_reply = False
-        self.bell: queue.SimpleQueue[None] | None = None  # while it sleeps and another thread listens
-        self.alarm: socket.socket | None = None  # while it listens
+        self.wake_queue: queue.SimpleQueue[None] | None = None  # set while it is a sleeper
+        self.wake_socket: socket.socket | None = None  # set while it is the listener
 
     def wake(self) -> None:
         self.has_reply = True
-        self.rouse()
+        self.interrupt_sleep()
 
-    def rouse(self) -> None:
-        bell, alarm, self.bell, self.alarm = self.bell, self.alarm, None, None
-        if bell:
-            bell.put(None)
-        if alarm:
-            alarm.send(b"!")
+    def interrupt_sleep(self) -> None:
+        wake_queue, wake_socket, self.wake_queue, self.wake_socket = self.wake_queue, self.wake_socket, None, None
+        if wake_queue:
+            wake_queue.put(None)
+        if wake_socket:
+            wake_socket.send(b"!")
 
 
 class SharedConnection(Connection):
@@ -50,14 +50,14 @@ class SharedConnection(Connection):
 
     def __init__(self, server: RemoteServer) -> None:
         self.users: set[Waiter] = set()
-        # The garbage collector may end a stream, and so cancel, in a thread that holds the lock or is receiving.
+        # The lock is re-entrant, because the garbage collector may close a stream, and so call `cancel`, at any point.
         self._lock, self._is_receiving = threading.RLock(), False
         self._listener: Waiter | None = None
         self._sleepers: list[Waiter] = []
-        self._alarm: tuple[socket.socket, ...] = ()
+        self._wake_sockets: tuple[socket.socket, ...] = ()
         super().__init__(server)
         try:
-            self._alarm = socket.socketpair()
+            self._wake_sockets = socket.socketpair()
         except OSError:
             self.close()
             raise out_of_files() from None
@@ -90,14 +90,14 @@ class SharedConnection(Connection):
                     self._is_receiving = False
 
     def wait(self, waiter: Waiter) -> None:
-        """Until the waiter has news, or for one TICK."""
-        deadline = time.monotonic() + TICK
+        """Wait until the waiter has a reply, or for one tick."""
+        deadline = time.monotonic() + TICK_SECONDS
         try:
             while not waiter.has_reply and self.is_usable and (seconds := deadline - time.monotonic()) > 0:
                 self._wait_once(waiter, seconds)
             with self._lock:
                 if self._sleepers and not self._listener:
-                    self._sleepers[0].rouse()  # to listen in this one's place
+                    self._sleepers[0].interrupt_sleep()  # It becomes the listener.
         except BaseException:
             self.close()  # Ctrl-C may have left the connection with a listener that no longer listens.
             raise
@@ -106,9 +106,9 @@ class SharedConnection(Connection):
         if self.pid == os.getpid():
             with self._lock:
                 for waiter in filter(None, [self._listener, *self._sleepers]):
-                    waiter.rouse()
+                    waiter.interrupt_sleep()
                 super().close()
-        for end in self._alarm:
+        for end in self._wake_sockets:
             end.close()
 
     def _wait_once(self, waiter: Waiter, seconds: float) -> None:
@@ -121,31 +121,31 @@ class SharedConnection(Connection):
             if waiter.has_reply or not self.is_open:
                 return
             if self._listener:
-                bell = waiter.bell = queue.SimpleQueue()
+                wake_queue = waiter.wake_queue = queue.SimpleQueue()
                 self._sleepers.append(waiter)
             else:
-                bell, self._listener, waiter.alarm = None, waiter, self._alarm[1]
-                watched = [(self.socket.fileno(), zmq.POLLIN), (self._alarm[0].fileno(), zmq.POLLIN)]
+                wake_queue, self._listener, waiter.wake_socket = None, waiter, self._wake_sockets[1]
+                watched = [(self.socket.fileno(), zmq.POLLIN), (self._wake_sockets[0].fileno(), zmq.POLLIN)]
         # A descriptor is no longer valid if another thread has just closed the connection.
         with contextlib.suppress(queue.Empty, zmq.ZMQError):
-            bell.get(timeout=seconds) if bell else zmq.zmq_poll(watched, int(seconds * 1000) + 1)
+            wake_queue.get(timeout=seconds) if wake_queue else zmq.zmq_poll(watched, int(seconds * 1000) + 1)
         with self._lock:
-            if bell:
+            if wake_queue:
                 self._sleepers.remove(waiter)
             else:
                 self._listener = None
-                if not waiter.alarm and self.is_open:
-                    self._alarm[0].recv(1)
-            waiter.bell = waiter.alarm = None
+                if not waiter.wake_socket and self.is_open:
+                    self._wake_sockets[0].recv(1)
+            waiter.wake_queue = waiter.wake_socket = None
 
     def _receive_for_listener(self) -> None:
-        """ZeroMQ signals its descriptor on changes only, and a send can swallow the one that the listener awaits."""
+        """ZeroMQ signals its descriptor only once for new replies, and a send can use up that signal."""
         if self._listener:
             self.receive()
 
 
 class Pool:
-    """It belongs to one process."""
+    """The connections of one client in one process."""
 
     def __init__(self, server: RemoteServer) -> None:
         self._server, self._lock = server, threading.RLock()
@@ -153,7 +153,7 @@ class Pool:
         self.connections: list[SharedConnection] = []
 
     def join(self, waiter: Waiter) -> SharedConnection:
-        """The least used connection. The waiter is among its users until the caller removes it."""
+        """Return the least used connection. The waiter is among its users until the caller removes it."""
         with self._lock:
             chosen = next((one for one in self.connections if not one.users and one.is_open), None)
             if chosen is None:

@@ -47,9 +47,10 @@ class RunningCall:
                 connection.submit(pending)
 
     def step(self) -> Answer | None:
-        """The next answer if it has come. Otherwise None: the driver then waits, unless the job is done."""
-        if not (self._call.lazy and self._has_reply):  # A lazy source may block, and must not hold back an answer.
-            self._fill()
+        """Send more chunks, and return the next answer if it has come. After None the caller waits, unless `done`."""
+        # Reading a stream's next texts may block, which must not hold back an answer that is ready.
+        if not (self._call.is_stream and self._has_reply):
+            self._send_chunks()
         if self._has_reply:
             chunk, pending = self._in_flight.popleft()
             if pending.error:
@@ -68,7 +69,7 @@ class RunningCall:
     def _has_reply(self) -> bool:
         return bool(self._in_flight and (self._in_flight[0][1].reply or self._in_flight[0][1].error))
 
-    def _fill(self) -> None:
+    def _send_chunks(self) -> None:
         config, options = self._connection.server.config, self._call.options
         if config is None or self._all_sent:
             return
@@ -86,7 +87,7 @@ class RunningCall:
                 return
             body = msgpack.packb(chunk.texts, buf_size=16384)
             self._submit(chunk, Request(RequestKind.WORK, 0, self._caller, options.packed, len(chunk.texts), body))
-            if self._call.lazy:
+            if self._call.is_stream:
                 self._connection.receive()
                 if self._has_reply:
                     return

@@ -98,17 +98,17 @@ def _corpus(arguments: argparse.Namespace) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = given_options(arguments)
-    # The pooling flags are options here. Their variables are settings, as for `serve`, and so give the same vectors.
+    # Here the pooling flags are options of the request. The pooling variables stay settings, as they are for `serve`.
     settings = {name: value for name, value in given_settings(arguments, ModelSettings).items() if name not in options}
-    own = {name: getattr(arguments, name) for name in ("column", "id_column", "address", "tokenizers")}
-    own |= dataclasses.asdict(Layout.of(arguments))
-    fingerprint = embed_corpus(arguments.files, arguments.output, options=options, **own, **settings)
+    keywords = {name: getattr(arguments, name) for name in ("column", "id_column", "address", "tokenizers")}
+    keywords |= dataclasses.asdict(Layout.of(arguments))
+    fingerprint = embed_corpus(arguments.files, arguments.output, options=options, **keywords, **settings)
     print(f"wrote {arguments.output} (fingerprint {fingerprint})")
 
 
 def _serve(arguments: argparse.Namespace) -> None:
     start_logging()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # during a download
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM also interrupts a download
     settings = Settings(**given_settings(arguments, Settings))
     front = Front(settings)
     front.serve(lambda: print(_announcement(settings, front.address.port, front.status()), flush=True))

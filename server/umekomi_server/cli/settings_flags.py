@@ -16,7 +16,7 @@ from umekomi_shared.option_flags import flag_of
 
 _YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _PREFIX = "UMEKOMI_"
-# The client's variable, that of the tests and benchmarks, and those of deploy/haproxy.cfg.
+# Variables with our prefix that are not settings: the client's, the tests', and those of deploy/haproxy.cfg.
 _OF_OTHER_PROGRAMS = re.compile(r"SERVER|DATA|PROXY|(FIRST|SECOND)(_HTTP)?")
 # Kubernetes describes each Service in variables that begin with its name, such as UMEKOMI_SERVICE_HOST.
 _SERVICE_LINK = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
@@ -36,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[s
 
 
 def given_settings(arguments: argparse.Namespace, settings: Any) -> dict[str, Any]:
-    """What the flags say, or failing that the environment."""
+    """The settings that the user gave: by flag, or else by environment variable."""
     given, variables = {}, _variables()
     for field in dataclasses.fields(settings):
         if (value := getattr(arguments, field.name, None)) is not None:
@@ -47,7 +47,7 @@ def given_settings(arguments: argparse.Namespace, settings: Any) -> dict[str, An
 
 
 def _variables() -> dict[str, str]:
-    """The settings in the environment, without the prefix. A misspelt one would otherwise be ignored unseen."""
+    """The settings in the environment, without their prefix. A misspelt one is an error, so that it is noticed."""
     known = [field.name.upper() for kind in (Settings, TrainingSettings) for field in dataclasses.fields(kind)]
     found = {}
     for variable, text in os.environ.items():

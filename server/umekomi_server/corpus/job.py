@@ -56,7 +56,7 @@ def embed_corpus(
         try:
             fingerprint = _run(corpus, target, JobSetup(chosen, packed, corpus.column, corpus.kept), tokenizers)
         except ray.exceptions.RayError as error:
-            raise _cause(error) from error
+            raise _own_error(error) from error
         finally:
             # Tasks read at different times, and again after a fault, so the rows may be of two versions.
             if changed := corpus.changed_file():
@@ -101,13 +101,13 @@ def _load_once(stage: Any, setup: JobSetup, needs: dict[str, Any]) -> Loaded:
     return ray.get(ray.remote(max_calls=1, **needs)(lambda: stage(setup).loaded).remote())
 
 
-def _cause(error: BaseException) -> UmekomiError:
+def _own_error(error: BaseException) -> UmekomiError:
     """Find our own error inside the errors that Ray has wrapped around it."""
-    said = str(error)
+    message = str(error)
     for name, kind in ((kind.__name__, kind) for kind in (InputError, SetupError, ModelChangedError)):
-        if found := re.findall(rf"errors\.{name}: (.*)", said):
+        if found := re.findall(rf"errors\.{name}: (.*)", message):
             return kind(found[-1])
-    return ServerError(f"the Ray job failed: {said}")
+    return ServerError(f"the Ray job failed: {message}")
 
 
 def _absolute(location: Location) -> str:

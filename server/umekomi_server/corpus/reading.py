@@ -26,8 +26,8 @@ _BLOCK_ROWS = 8192
 def files_under(path: str) -> list[Any]:
     """pyarrow's FileInfo for the file at a path or URI, or for each file in the folder there."""
     filesystem, inner = pyarrow.fs.FileSystem.from_uri(path)
-    if (own := filesystem.get_file_info(inner)).is_file:
-        return [own]
+    if (info := filesystem.get_file_info(inner)).is_file:
+        return [info]
     found = filesystem.get_file_info(pyarrow.fs.FileSelector(inner, allow_not_found=True, recursive=True))
     return sorted((info for info in found if info.is_file), key=lambda info: info.path)
 
@@ -67,7 +67,7 @@ class Corpus:
         return ray.data.read_datasource(_Tables(self._files, self._columns, self._layout, wanted), num_cpus=TASK_CPUS)
 
     def changed_file(self) -> str | None:
-        """One that has been saved again or removed since the job began."""
+        """The name of a file that has been saved again or removed since the job began, if there is one."""
         return next(
             (file.name for file, first in zip(self._files, self._versions.values()) if file.version() != first), None
         )
@@ -80,7 +80,7 @@ class Corpus:
         return True
 
     def _first_table(self) -> Table:
-        """The first file that holds anything shows the columns of all."""
+        """The first file that has rows. Its columns are taken to be those of all the files."""
         for file in self._files:
             if (table := Table(file, self._columns, self._layout)).has_rows:
                 break
@@ -88,7 +88,7 @@ class Corpus:
 
 
 def _versions(paths: list[str]) -> dict[tuple[str, str], tuple[int, int]]:
-    """Each file of the corpus, as the path that was given and its own, with its size and the time it was saved."""
+    """Map each file of the corpus, as (the given path, its own path), to its size and the time when it was saved."""
     found: dict[tuple[str, str], tuple[int, int]] = {}
     for path in paths:
         inner = pyarrow.fs.FileSystem.from_uri(path)[1]

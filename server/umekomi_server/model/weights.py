@@ -38,13 +38,18 @@ class Weights:
         }
         self._tensors = {_standard_name(name): tensor for name, tensor in self.as_saved.items()}
         self.untaken = set(self._tensors)
+        # A checkpoint that was saved with a head has a prefix before its encoder's weights. An architecture sets this
+        # if its own is not among those in _PREFIX, which can't grow because the names go into the fingerprint.
+        self.optional_prefix = ""
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._tensors or self.optional_prefix + name in self._tensors
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor may be a view of the file, so a caller that keeps it must copy it."""
-        if name not in self._tensors:
+        if self.optional_prefix + name in self._tensors:
+            name = self.optional_prefix + name
+        elif name not in self._tensors:
             raise self.missing_error([name])
         if (found := tuple(self._tensors[name].shape)) != shape:
             raise self.wrong_shape_error(name, found, shape)

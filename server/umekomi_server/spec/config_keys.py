@@ -1,11 +1,11 @@
-"""Which keys of config.json can change a model's vectors. Any that is not known to be harmless can."""
+"""Which keys of config.json can change a model's vectors. A key counts unless it is known to be harmless."""
 
 from __future__ import annotations
 
 import re
 from typing import Any
 
-# Their positions count on from the padding id.
+# The model types whose first position is one more than the padding id.
 ROBERTAS = (
     "roberta xlm-roberta xlm-roberta-xl roberta-prelayernorm camembert data2vec-text ibert longformer luke mpnet xmod"
 ).split()
@@ -24,9 +24,10 @@ _HARMLESS = re.compile(
     | directionality | pooler_(fc_size|num_attention_heads|num_fc_layers|size_per_head|type)""",
     re.VERBOSE,
 )
+# A key with its usual value means the same as no key.
 _USUAL: dict[str, Any] = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
 _USUAL |= {"is_encoder_decoder": False, "pruned_heads": {}}
-# In BERT these are no more than the shapes of the weights.
+# For BERT these only repeat the shapes of the weights, which the fingerprint covers already.
 _SHAPES = "hidden_size intermediate_size max_position_embeddings num_hidden_layers type_vocab_size vocab_size".split()
 
 

@@ -1,4 +1,4 @@
-"""What is known of models whose own files don't say it."""
+"""What umekomi knows of some families of models, whose own files leave out their segmenter, pooling or prompts."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from umekomi_server.spec.files import ModelFiles
 from umekomi_shared.errors import SetupError
 
-RECORD = "umekomi.json"  # what `train` writes beside the weights
-RECORD_FORMAT = 2  # Format 1 has the same fields, but there LUKE's ids are those of transformers' conversion.
+TRAINING_RECORD = "umekomi.json"  # `train` writes this beside the weights, to record how the model reads text.
+TRAINING_RECORD_FORMAT = 2  # Format 1 has the same fields, but there LUKE's ids are those of transformers' conversion.
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class Family:
     max_length: int | None = None
     mean_of_last_layer: bool = False
     prompts: tuple[tuple[str, str], ...] = ()
-    default_prompt_name: str | None = None  # where its authors require a prefix, the one for general use
-    is_guessed: bool = False  # from a folder's name, which two publishers may share
+    default_prompt_name: str | None = None  # If its authors require a prompt, this is the one for general use.
+    is_guessed: bool = False  # It was recognised only by a folder's name, which two publishers may share.
 
 
 _KYOTO = Family("jumanpp", max_length=128)
-_KYOTO_VOCABULARY = "bdd748bf83e0ade39fb80b6dedc815f0"
+_KYOTO_VOCABULARY = "bdd748bf83e0ade39fb80b6dedc815f0"  # the start of its SHA-256
 _E5 = Family(
     mean_of_last_layer=True, prompts=(("query", "query: "), ("document", "passage: ")), default_prompt_name="query"
 )
@@ -32,8 +32,8 @@ _RURI = replace(_E5, prompts=(("query", "クエリ: "), ("document", "文章: ")
 _RURI_V3 = Family(
     mean_of_last_layer=True, prompts=(("query", "検索クエリ: "), ("document", "検索文書: "), ("topic", "トピック: "))
 )
-# The publisher on the hub, and the model's name there or as a folder.
-_NAMED = [
+# Each entry has the publisher on the hub, a pattern for the model's name there or as a folder, and the family.
+FAMILIES = [
     ("", r"Japanese_L-\d+_H-\d+_A-\d+_E-30_BPE.*", _KYOTO),
     ("", r"NICT_BERT-base_JapaneseWikipedia_(32K_BPE|100K)", Family("mecab-juman")),
     ("ku-nlp", r"deberta-v2-(tiny|base|large)-japanese", Family("jumanpp")),
@@ -50,22 +50,22 @@ _NAMED = [
 
 
 def family_of(files: ModelFiles) -> Family:
-    if record := files.json(RECORD):
-        if record["format"] not in (1, RECORD_FORMAT):
+    if record := files.json(TRAINING_RECORD):
+        if record["format"] not in (1, TRAINING_RECORD_FORMAT):
             raise SetupError(f"{files.name} was trained by a newer umekomi; upgrade to serve it")
         return Family(record["segmenter"], record["max_length"])
     if hashlib.sha256("\n".join(files.wordpieces or ()).encode()).hexdigest()[:32] == _KYOTO_VOCABULARY:
         return _KYOTO
     for name in (files.name, files.location, _name_in_model_card(files)):
-        if family := _named(name, files):
+        if family := _family_by_name(name, files):
             return family
-    # This is also the name of the model that a fine-tuned one was made from, whose maker may have used no prefix.
-    base = _named(files.config.get("_name_or_path") or "", files)
+    # A fine-tuned model names its base model here. It may have been tuned with no prompt, so it gets no default one.
+    base = _family_by_name(files.config.get("_name_or_path") or "", files)
     return replace(base, default_prompt_name=None) if base else Family()
 
 
-def _named(name: str, files: ModelFiles) -> Family | None:
-    for publisher, pattern, family in _NAMED:
+def _family_by_name(name: str, files: ModelFiles) -> Family | None:
+    for publisher, pattern, family in FAMILIES:
         if files.commit and not files.name.lower().startswith(publisher):
             continue
         # Caches and download scripts join the publisher to the name with _ or --.
@@ -75,7 +75,7 @@ def _named(name: str, files: ModelFiles) -> Family | None:
 
 
 def _name_in_model_card(files: ModelFiles) -> str:
-    """A clone keeps its README under any name, and the first example there loads the model itself."""
+    """A clone in a renamed folder still has its README, whose first example loads the model by its real name."""
     readme = files.read("README.md").decode(errors="replace") if not files.commit and files.has("README.md") else ""
     found = re.search(r"""SentenceTransformer\(\s*["']([^"']+)""", readme)
     return found[1] if found else ""

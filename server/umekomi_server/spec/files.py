@@ -25,7 +25,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFiles:
-    """A model's files. A zip is read where it lies, so that nothing is left to clean up."""
+    """A model's files. A zip is read without unpacking it, so there is nothing to clean up."""
 
     def __init__(self, name: str, path: str) -> None:
         self.name, self.path = printable(name), path
@@ -46,7 +46,7 @@ class ModelFiles:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> ModelFiles:
-        """A path if there is one, else a model on the hub, whose weights `fetch_weights` brings."""
+        """The name is a path if that exists, and otherwise a model on the hub. `fetch_weights` gets its weights."""
         if os.path.exists(path := os.path.expanduser(name)):
             if revision:
                 raise SetupError(f"--revision is for a model on the hub, and {printable(name)} is on this machine")
@@ -77,7 +77,7 @@ class ModelFiles:
         return (self._root / file).read_bytes()
 
     def check(self, file: str) -> None:
-        """That the file is there, and can be read."""
+        """Raise a SetupError unless the file is there and can be read."""
         if not self.has(file):
             raise SetupError(f"{self.name} has no {file}; copy or download the whole model")
         self._check_readable(self._root / file, f"{file} of {self.name}")
@@ -90,7 +90,7 @@ class ModelFiles:
             raise SetupError(f"{file} in {self.name} is not valid JSON ({error}); copy or download it again") from None
 
     def on_disk(self, file: str = "") -> Path | None:
-        """A path for a library to open. Those that are written in Rust take only names in UTF-8."""
+        """A path that a library can open, or None in a zip. Also None if it isn't UTF-8, as Rust libraries need."""
         return self._root / file if isinstance(self._root, Path) and printable(self.path) == self.path else None
 
     @cached_property
@@ -105,7 +105,7 @@ class ModelFiles:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """With the changes that a sentence-transformers folder makes to it as it loads."""
+        """config.json, with any changes that a sentence-transformers folder makes to it on loading."""
         return {"model_type": "bert", **self.saved_config, **(self.sentence_config.get("config_kwargs") or {})}
 
     @cached_property
@@ -147,7 +147,7 @@ class ModelFiles:
 
 
 def printable(name: str) -> str:
-    """A file's name may be in another encoding, such as CP932, and must still go into messages."""
+    """Make a file's name safe for messages. It may be in another encoding, such as CP932."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub: the small files first, the weights when those have passed, and no endless wait."""
+"""Models on the Hugging Face hub: fetching the small files first, and the weights once those are accepted."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from umekomi_shared.errors import SetupError
 log = logging.getLogger("umekomi")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # Either may be cut into shards.
 _SMALL_FILE = re.compile(r"(?!(onnx|openvino|coreml)/).*\.(json|txt|model)")
-_SECONDS_WITH_A_COPY, _SECONDS_WITHOUT = 8, 30  # that the hub is given to answer
+_SECONDS_WITH_A_COPY, _SECONDS_WITHOUT = 8, 30  # how long to wait for the hub, with a cached copy or without
 
 
 def fetch_small_files(name: str, revision: str | None) -> Path:
-    """The model's folder in the cache. Its name is the commit."""
+    """Fetch all but the weights, and return the model's folder in the cache. The folder's name is the commit."""
     cached = _cached(name, revision or "main")
     try:
         commit, files = _listing(name, revision or "main", _SECONDS_WITH_A_COPY if cached else _SECONDS_WITHOUT)
@@ -36,7 +36,7 @@ def fetch_small_files(name: str, revision: str | None) -> Path:
             ) from error
         log.warning("using the cached copy of %s, commit %s (%s)", name, cached.name, _cause(error))
         return cached
-    folder = _storage(name) / "snapshots" / commit
+    folder = _cache_folder(name) / "snapshots" / commit
     if "modules.json" not in files:
         with contextlib.suppress(OSError):
             _absent_files(folder).mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def fetch_small_files(name: str, revision: str | None) -> Path:
 
 
 def fetch_weights(name: str, revision: str | None, folder: Path, parts: list[str]) -> None:
-    """Those of each part of the model, such as "" and "2_Dense/", where the folder lacks them."""
+    """Fetch the weights of each part of the model, such as "" and "2_Dense/", unless the folder has them."""
     try:
         if lacking := [part for part in parts if not _has_weights(folder / part)]:
             _, files = _listing(name, folder.name, _SECONDS_WITHOUT)
@@ -58,14 +58,17 @@ def fetch_weights(name: str, revision: str | None, folder: Path, parts: list[str
             f"the weights of {name} can't be fetched from the hub ({_cause(error)}); "
             "try again, or name a commit that is already cached with --revision"
         ) from error
-    # Only now is this the copy to use when the hub is silent. Until then, an earlier commit is.
+    # The branch is pointed at this commit only now that it is whole, so an offline start never finds half a model.
     if revision != folder.name:
         with contextlib.suppress(OSError):  # The cache may be read-only.
-            _point(_storage(name) / "refs" / (revision or "main"), folder.name)
+            _set_reference(_cache_folder(name) / "refs" / (revision or "main"), folder.name)
 
 
 def _listing(name: str, revision: str, seconds: float) -> tuple[str, list[str]]:
-    """The commit and its files. The library's own timeout leaves out the name server, and its retries multiply it."""
+    """Return the commit and the names of its files.
+
+    It asks on a thread, because the library's timeout doesn't cover DNS, and starts again with each retry.
+    """
     from huggingface_hub import HfApi
 
     answer: futures.Future[tuple[str, list[str]]] = futures.Future()
@@ -93,24 +96,24 @@ def _download(name: str, commit: str, files: list[str]) -> None:
 
 
 def _cached(name: str, revision: str) -> Path | None:
-    reference = _storage(name) / "refs" / revision
-    folder = _storage(name) / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+    reference = _cache_folder(name) / "refs" / revision
+    folder = _cache_folder(name) / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
     return folder if any(folder.rglob("*config.json")) else None
 
 
 def _may_lack_modules(folder: Path) -> bool:
-    """Another library has fetched it file by file, and nothing has asked whether it has a modules.json."""
+    """Whether another library fetched this copy file by file, and never asked if the model has a modules.json."""
     is_listed = (folder.parent.parent / "trees" / f"{folder.name}.json").exists()  # by a download of the whole model
     was_asked = any((place / "modules.json").exists() for place in (folder, _absent_files(folder)))
     return _absent_files(folder).exists() and not (is_listed or was_asked)
 
 
 def _absent_files(folder: Path) -> Path:
-    """Where the cache notes each file that was asked for, and that this commit doesn't have."""
+    """The folder in which the cache notes the files that were asked for but don't exist in this commit."""
     return folder.parent.parent / ".no_exist" / folder.name
 
 
-def _storage(name: str) -> Path:
+def _cache_folder(name: str) -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")])).absolute()
@@ -129,7 +132,7 @@ def _with_shards(file: str) -> re.Pattern[str]:
     return re.compile(rf"{re.escape(stem)}(-\d+-of-(?P<shards>\d+))?\.{suffix}")
 
 
-def _point(reference: Path, commit: str) -> None:
+def _set_reference(reference: Path, commit: str) -> None:
     if not reference.is_file() or reference.read_text() != commit:
         reference.parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(commit)

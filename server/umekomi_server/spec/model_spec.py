@@ -8,7 +8,7 @@ from typing import Any
 
 from umekomi_server.settings import CHOOSE_A_SEGMENTER, ModelSettings
 from umekomi_server.spec.config_keys import ROBERTAS
-from umekomi_server.spec.families import RECORD, Family, family_of
+from umekomi_server.spec.families import TRAINING_RECORD, Family, family_of
 from umekomi_server.spec.files import ModelFiles
 from umekomi_server.spec.sentence_folder import read_modules, stated_length
 from umekomi_shared.errors import InputError, SetupError
@@ -151,7 +151,7 @@ def _transformer_spec(files: ModelFiles, asked_length: int | None) -> ModelSpec:
     if is_sentence_folder:
         lower_case = bool(files.sentence_config.get("do_lower_case"))
         spec = replace(spec, dimensions=sentence_config.get("truncate_dim"), lower_case=lower_case)
-    return replace(spec, lower_case=files.json(RECORD).get("lower_case", spec.lower_case))
+    return replace(spec, lower_case=files.json(TRAINING_RECORD).get("lower_case", spec.lower_case))
 
 
 def _refuse_other_models(files: ModelFiles) -> None:

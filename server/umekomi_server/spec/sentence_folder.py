@@ -1,4 +1,4 @@
-"""What a sentence-transformers folder asks for. A key that is neither followed nor harmless is refused."""
+"""What a sentence-transformers folder asks for. A key is refused unless umekomi follows it or it is harmless."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from umekomi_shared.errors import SetupError
 
 _POOLING_MODES = {"mean": "REDUCE_MEAN", "max": "REDUCE_MAX", "cls": "CLS_TOKEN", "lasttoken": "SEP_TOKEN"}
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
-_ELSEWHERE = "run this model with sentence-transformers"
+_ADVICE = "run this model with sentence-transformers"
 
 
-class _Any:
+class _AnyValue:
     def __contains__(self, _: object) -> bool:
         return True
 
 
 def _any_value(keys: str) -> dict[str, Any]:
-    return dict.fromkeys(keys.split(), _Any())
+    return dict.fromkeys(keys.split(), _AnyValue())
 
 
-# For each file or part of one: its known keys, and the values of each that umekomi follows or that change nothing.
+# Each of these is for one configuration file, or a part of one. It maps each known key to the values that are allowed.
 _LOADING = _any_value("trust_remote_code cache_dir revision subfolder token local_files_only")
-_WIRING = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
+_INPUT_AND_OUTPUT_NAMES = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
 _MODEL = _any_value("__version__ requirements prompts default_prompt_name similarity_fn_name truncate_dim")
 _MODEL |= _any_value("activation_fn keep_in_fp32_modules") | {"model_type": ("SentenceTransformer", "CrossEncoder")}
 _TRANSFORMER = _any_value("max_seq_length do_lower_case unpad_inputs backend")
@@ -34,11 +34,19 @@ _TRANSFORMER |= _any_value("model_kwargs processor_kwargs config_kwargs processi
 _WEIGHTS = _LOADING | _any_value("dtype torch_dtype attn_implementation add_pooling_layer device_map")
 _WEIGHTS |= _any_value("low_cpu_mem_usage use_safetensors reference_compile")
 _TOKENIZER = _LOADING | _any_value("model_max_length use_fast padding_side") | {"truncation_side": ("right",)}
-_CALL = _any_value("max_length padding padding_side pad_to_multiple_of return_tensors")
-_CALL |= {"truncation": (True, "longest_first"), "add_special_tokens": (True,), "return_attention_mask": (True,)}
+_TOKENIZER_CALL = _any_value("max_length padding padding_side pad_to_multiple_of return_tensors")
+_TOKENIZER_CALL |= {
+    "truncation": (True, "longest_first"),
+    "add_special_tokens": (True,),
+    "return_attention_mask": (True,),
+}
 _CONFIG = _LOADING | _any_value("layer_norm_eps norm_eps hidden_act num_hidden_layers")
 _POOLING = _any_value("embedding_dimension word_embedding_dimension include_prompt pooling_mode")
-_DENSE = _WIRING | _any_value("in_features out_features bias activation_function") | {"use_residual": (False,)}
+_DENSE = (
+    _INPUT_AND_OUTPUT_NAMES
+    | _any_value("in_features out_features bias activation_function")
+    | {"use_residual": (False,)}
+)
 
 
 class Modules(NamedTuple):
@@ -52,7 +60,7 @@ class Modules(NamedTuple):
 
 
 def read_modules(files: ModelFiles) -> Modules | None:
-    """Transformer, Pooling, any Dense layers, and perhaps Normalize. None for a cross-encoder, which has only one."""
+    """The modules must be Transformer, Pooling, any Dense layers, and perhaps Normalize. A cross-encoder gives None."""
     modules = files.json("modules.json")
     kinds = [_kind(module["type"]) for module in modules]
     dense = [module["path"] for module, kind in zip(modules, kinds) if kind == "Dense"]
@@ -61,37 +69,37 @@ def read_modules(files: ModelFiles) -> Modules | None:
     if kinds not in (expected, [*expected, "Normalize"]) and not is_cross_encoder:
         raise SetupError(
             f"{files.name} has the modules {', '.join(kinds)}, and umekomi runs only Transformer, Pooling, "
-            f"any Dense layers and Normalize, in that order; {_ELSEWHERE}"
+            f"any Dense layers and Normalize, in that order; {_ADVICE}"
         )
     _check(files, "config_sentence_transformers.json", files.json("config_sentence_transformers.json"), _MODEL)
     _check_transformer(files, is_cross_encoder)
     if is_cross_encoder:
         return None
     pooling = _module_config(files, modules[1]["path"])
-    flags = {name: _Any() for name in pooling if name.startswith("pooling_mode_")}
+    flags = {name: _AnyValue() for name in pooling if name.startswith("pooling_mode_")}
     _check(files, modules[1]["path"], pooling, _POOLING | flags)
     for folder in dense:
         _check(files, folder, _module_config(files, folder), _DENSE)
         dense_activation(files, folder)
     if kinds[-1] == "Normalize" and (folder := modules[-1]["path"]):
-        _check(files, folder, files.json(f"{folder}/config.json"), _WIRING)
+        _check(files, folder, files.json(f"{folder}/config.json"), _INPUT_AND_OUTPUT_NAMES)
     width = _module_config(files, dense[-1])["out_features"] if dense else None
     pools_prompt = pooling.get("include_prompt", True)
     return Modules(_strategy(pooling, files), pools_prompt, tuple(dense), width, "Normalize" in kinds)
 
 
 def stated_length(files: ModelFiles) -> Any:
-    """The first of the places where sentence-transformers looks for it, or None."""
+    """The maximum length, from the same places and in the same order as sentence-transformers reads it; or None."""
     config = files.sentence_config
     in_tokenizer = (config.get("processor_kwargs") or {}).get("model_max_length")
-    return _call(config).get("max_length") or in_tokenizer or config.get("max_seq_length")
+    return _tokenizer_call_keywords(config).get("max_length") or in_tokenizer or config.get("max_seq_length")
 
 
 def dense_activation(files: ModelFiles, folder: str) -> str:
-    """The name of its class in torch.nn."""
+    """The activation of a Dense module, as the name of a class in torch.nn."""
     path = _module_config(files, folder).get("activation_function", "torch.nn.modules.activation.Tanh")
     if not path.startswith("torch.nn.") or (name := path.rpartition(".")[2]) not in _ACTIVATIONS:
-        raise SetupError(f"{folder} of {files.name} has the activation {path}, which umekomi lacks; {_ELSEWHERE}")
+        raise SetupError(f"{folder} of {files.name} has the activation {path}, which umekomi lacks; {_ADVICE}")
     return name
 
 
@@ -103,19 +111,19 @@ def _check_transformer(files: ModelFiles, is_cross_encoder: bool) -> None:
         else ("feature-extraction", "last_hidden_state", "token_embeddings")
     )
     text_alone = {"text": {"method": "forward", "method_output_name": output}}
-    wiring = {"transformer_task": (task,), "modality_config": (text_alone,), "module_output_name": (name,)}
-    _check(files, where, config, _TRANSFORMER | wiring)
+    usual_task = {"transformer_task": (task,), "modality_config": (text_alone,), "module_output_name": (name,)}
+    _check(files, where, config, _TRANSFORMER | usual_task)
     _check(files, where, config.get("model_kwargs"), _WEIGHTS)
     as_saved = {key: (value,) for key, value in files.tokenizer_config.items()}
     _check(files, where, config.get("processor_kwargs"), as_saved | _TOKENIZER)
-    _check(files, where, _call(config), _CALL)
-    # `ModelFiles.config` takes these in. Any that overrules a key of config.json is known to transformers.
+    _check(files, where, _tokenizer_call_keywords(config), _TOKENIZER_CALL)
+    # `ModelFiles.config` applies these changes. One that overrules a key of config.json is allowed.
     changes = {key: value for key, value in (config.get("config_kwargs") or {}).items() if not is_harmless(key)}
-    _check(files, where, changes, _CONFIG | dict.fromkeys(files.saved_config, _Any()))
+    _check(files, where, changes, _CONFIG | dict.fromkeys(files.saved_config, _AnyValue()))
 
 
-def _call(config: dict[str, Any]) -> dict[str, Any]:
-    """What each call of the tokenizer is given."""
+def _tokenizer_call_keywords(config: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that sentence-transformers passes on each call of the tokenizer."""
     groups = config.get("processing_kwargs") or {}
     return (groups.get("text") or {}) | (groups.get("common") or {})
 
@@ -125,7 +133,7 @@ def _check(files: ModelFiles, where: str, settings: dict[str, Any] | None, known
         if value is not None and value not in known.get(key, ()):
             raise SetupError(
                 f"{files.name} sets {key} to {repr(value)[:80]} in {where}. That could change its vectors, and "
-                f"umekomi doesn't follow it; remove the key if you know that it doesn't, or {_ELSEWHERE}"
+                f"umekomi doesn't follow it; remove the key if you know that it doesn't, or {_ADVICE}"
             )
 
 
@@ -148,6 +156,6 @@ def _strategy(pooling: dict[str, Any], files: ModelFiles) -> str:
     mode = modes if isinstance(modes, str) else " and ".join(modes)
     if mode not in _POOLING_MODES:
         raise SetupError(
-            f"{files.name} pools by {mode}, and umekomi only by one of {', '.join(_POOLING_MODES)}; {_ELSEWHERE}"
+            f"{files.name} pools by {mode}, and umekomi only by one of {', '.join(_POOLING_MODES)}; {_ADVICE}"
         )
     return _POOLING_MODES[mode]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from umekomi_shared.texts import runs
+from umekomi_shared.texts import split_by_total
 
 TOKEN_BYTES = 4
 ID_MASK = (1 << 26) - 1
@@ -64,11 +64,11 @@ def cut_into_pieces(texts: list[bytes], max_tokens: int, merges_windows: bool = 
     if sum(lengths) <= max_bytes:
         return [Piece(b"".join(texts), 0)] if texts else []
     pieces = []
-    for start, end in runs(lengths, max_bytes):
+    for start, end in split_by_total(lengths, max_bytes):
         if lengths[start] <= max_bytes:
             pieces.append(Piece(b"".join(texts[start:end]), start))
         else:
             windows = split_at(texts[start], WINDOW_START)
-            parts = [b"".join(windows[low:high]) for low, high in runs(list(map(len, windows)), max_bytes)]
+            parts = [b"".join(windows[low:high]) for low, high in split_by_total(list(map(len, windows)), max_bytes)]
             pieces += [Piece(part, start, merges_windows and len(parts) > 1) for part in parts]
     return pieces

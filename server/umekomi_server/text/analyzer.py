@@ -29,7 +29,7 @@ class Segmenter(Protocol):
 
 
 class Analysis(NamedTuple):
-    """A text's tokens. Each word is the run of tokens from one WORD flag to the next."""
+    """A text's tokens. Each word is the run of tokens from one WORD_START flag to the next."""
 
     text: str
     tokens: bytes
@@ -116,7 +116,7 @@ class Analyzer:
         return Analysis(text, tokens, words, covering(spans, text), [])
 
     def _analyze_given(self, given: list[str]) -> Analysis:
-        """Spans count in the words joined by spaces."""
+        """Analyse a text that was given as words. Its spans count in those words joined by spaces."""
         words, spans, start = [], [], 0
         for typed, word in zip(given, self._given_words(given)):
             if self.subwords[word]:

@@ -44,8 +44,8 @@ class HfTokenizer:
         return self._backend.token_to_id(name)
 
 
-def own(files: ModelFiles) -> Tokenizer:
-    """The tokenizer that came with the model."""
+def load(files: ModelFiles) -> Tokenizer:
+    """Load the tokenizer that came with the model."""
     file = files.encoder_folder + "tokenizer.json"
     if files.has(file):
         try:
@@ -54,7 +54,7 @@ def own(files: ModelFiles) -> Tokenizer:
             raise token_names.damaged(files, error) from error
     if files.wordpieces and files.config["model_type"] != "mpnet":
         entries, config = _numbered(files.wordpieces), files.tokenizer_config
-        backend = _finished(models.WordPiece(entries, unk_token=token_names.special(files, "unk")), files)
+        backend = _with_special_tokens(models.WordPiece(entries, unk_token=token_names.special(files, "unk")), files)
         backend.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),
             strip_accents=False if "が" in entries else config.get("strip_accents"),
@@ -78,20 +78,20 @@ def own(files: ModelFiles) -> Tokenizer:
     return converted.backend_tokenizer
 
 
-def own_rules(files: ModelFiles) -> list[Any]:
-    """For the fingerprint. BERT's usual pipeline has none that its vocabulary and a few samples don't show."""
-    described, merges = files.json(files.encoder_folder + "tokenizer.json"), files.encoder_folder + "merges.txt"
-    if not described:
+def rules_for_fingerprint(files: ModelFiles) -> list[Any]:
+    """What decides the ids, beyond the vocabulary and the sample texts. For BERT's usual tokenizer that is nothing."""
+    saved, merges = files.json(files.encoder_folder + "tokenizer.json"), files.encoder_folder + "merges.txt"
+    if not saved:
         return [files.read(merges)] if files.has(merges) else []
-    added = [token for token in described["added_tokens"] if not token["special"]]
-    steps = [described[key] or {} for key in ("normalizer", "pre_tokenizer")]
+    added = [token for token in saved["added_tokens"] if not token["special"]]
+    steps = [saved[key] or {} for key in ("normalizer", "pre_tokenizer")]
     is_usual = [step.get("type") for step in steps] == ["BertNormalizer", "BertPreTokenizer"] and not added
-    if is_usual and "continuing_subword_prefix" in described["model"] and "merges" not in described["model"]:
+    if is_usual and "continuing_subword_prefix" in saved["model"] and "merges" not in saved["model"]:
         return []
-    return [hashlib.sha256(json.dumps([described["model"], steps, added], sort_keys=True).encode()).digest()]
+    return [hashlib.sha256(json.dumps([saved["model"], steps, added], sort_keys=True).encode()).digest()]
 
 
-def japanese(files: ModelFiles, entries: dict[str, int] | None = None) -> Tokenizer:
+def bert_japanese(files: ModelFiles, entries: dict[str, int] | None = None) -> Tokenizer:
     """The subword step of BertJapaneseTokenizer. By default that is WordPiece, on white space only."""
     config = files.tokenizer_config
     kind = config.get("subword_tokenizer_type", "wordpiece") if config.get("do_subword_tokenize", True) else "word"
@@ -99,7 +99,7 @@ def japanese(files: ModelFiles, entries: dict[str, int] | None = None) -> Tokeni
     if not entries:
         raise SetupError(f"{files.name} has no vocab.txt; copy it from the model that this one was made from")
     model = models.WordPiece if kind == "wordpiece" else models.WordLevel
-    backend = _finished(model(entries, unk_token=token_names.special(files, "unk")), files)
+    backend = _with_special_tokens(model(entries, unk_token=token_names.special(files, "unk")), files)
     steps: list[Any] = [pre_tokenizers.WhitespaceSplit()]
     cleaning: list[Any] = []
     if config.get("word_tokenizer_type") == "basic" and config.get("do_word_tokenize", True):
@@ -121,24 +121,24 @@ def word_level(entries: dict[str, int]) -> Tokenizer:
     return backend
 
 
-def lower_case(backend: Tokenizer) -> None:
-    """Lower-casing alone, which keeps dakuten."""
+def add_lower_casing(backend: Tokenizer) -> None:
+    """BERT's own lower-casing also strips accents, and with them dakuten. This doesn't."""
     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
 
 
 def _make_literal(backend: Tokenizer) -> None:
-    """Have it read a text whole, unpadded, and with any `[SEP]` in it as mere text."""
+    """Turn off truncating and padding, and make any `[SEP]` in a text ordinary characters."""
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = True
-    # That is not enough where the special tokens are also entries that the subword model itself can match.
+    # The subword model could still match a special token as an ordinary entry. So cut after its first character.
     specials = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
     if openings := [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in specials if len(token) > 1]:
         apart = pre_tokenizers.Split(Regex("|".join(openings)), "merged_with_previous")
         backend.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [backend.pre_tokenizer]), apart])
 
 
-def _finished(model: models.Model, files: ModelFiles) -> Tokenizer:
+def _with_special_tokens(model: models.Model, files: ModelFiles) -> Tokenizer:
     backend = Tokenizer(model)
     backend.post_processor = token_names.bert_post_processor(files, backend.token_to_id)
     token_names.special_id(files, "unk", backend.token_to_id)

@@ -1,4 +1,4 @@
-"""Cutting a long text into lines that an analyser can take."""
+"""Cutting a long text into lines that a segmenter can take."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 
 SENTENCE_ENDS = "。！？!?｡"
 CLOSERS = "」』）)】”’｣"
-# Each finds the last such place in a stretch. The first that finds one wins.
+# Places to cut, the best kind first. Each pattern matches up to the last such place.
 _PLACES = [
     re.compile(f"(?s).*(?:[{SENTENCE_ENDS}][{CLOSERS}]*|\n)"),
     re.compile(r"(?s).*[\s、，．]"),
@@ -15,7 +15,7 @@ _PLACES = [
 
 
 def cut_lines(text: str, longest: int) -> list[str]:
-    """Lines that join to the text: cut at sentence ends, else at spaces and commas, else not before a mark."""
+    """Cut at sentence ends, else at spaces and commas, else anywhere but before a combining mark. Nothing is lost."""
     lines, start = [], 0
     while len(text) - start > longest:
         found = (place.match(text, start, start + longest) for place in _PLACES)

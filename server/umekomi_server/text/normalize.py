@@ -12,7 +12,7 @@ WIDE_SPACE = "\u3000"
 # White space and controls, which all count as word boundaries.
 BLANK = re.compile(r"[\s\x00-\x1f\x7f-\x9f]")
 
-# Kyoto's vocabulary has ”, ’, ‘ and ￥ but not ＂, ＇, ｀ or ＼, and has − and 〜 far ahead of － and ～.
+# Kyoto's vocabulary has ”, ’, ‘ and ￥ but not ＂, ＇, ｀ or ＼, and in it − and 〜 are far commoner than － and ～.
 _WIDE = {code: code + 0xFEE0 for code in range(0x21, 0x7F)} | str.maketrans("\"'`\\-~¥\u3099\u309a", "”’‘￥−〜￥゛゜")
 _NARROW = re.compile("[!-~¥｡-ﾟ\u3099\u309a]")
 _KANA_TO_COMPOSE = re.compile("[ぁ-ゖゝァ-ヽｦ-ﾝ][ﾞﾟ\u3099\u309a]|[｡-ﾟ]")
@@ -26,7 +26,7 @@ def widen(text: str) -> str:
 
 
 def compose_kana(text: str) -> str:
-    """Kana alone to full-width, with each dakuten joined. A segmenter would cut a loose one off as a word."""
+    """Make only kana full-width, and join each dakuten to its kana. A segmenter would make a loose one a word."""
     return _KANA_TO_COMPOSE.sub(lambda match: nfkc(match[0]), text)
 
 
@@ -35,7 +35,7 @@ def nfkc(text: str) -> str:
 
 
 def wide_spaces(text: str) -> str:
-    """For a model to which each space is a word of its own, U+3000, as Juman++ 2.0.0-rc3 printed it."""
+    """For a model that was trained with each space as the word U+3000, which is how Juman++ 2.0.0-rc3 printed it."""
     return compose_kana(text).replace(" ", WIDE_SPACE)
 
 

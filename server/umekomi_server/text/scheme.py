@@ -1,4 +1,7 @@
-"""Working out how a model's authors cut text, or refusing where that can't be told."""
+"""A scheme is how a model's authors cut text: their normalising, their segmenter and their subword model.
+
+It is worked out from the model's files. Where they don't show it, the model is refused.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import tokenizers
 from tokenizers import models
 
 from umekomi_server.settings import CHOOSE_A_SEGMENTER
-from umekomi_server.spec.families import RECORD, family_of
+from umekomi_server.spec.families import TRAINING_RECORD, family_of
 from umekomi_server.spec.files import ModelFiles
 from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_server.spec.tokens import WORD_VECTOR_SPECIALS
@@ -18,7 +21,7 @@ from umekomi_server.text.normalize import WIDE_SPACE
 from umekomi_server.text.subword_model import SubwordModel
 from umekomi_shared.errors import SetupError
 
-_STATED = {
+_SEGMENTER_BY_STATED_NAME = {
     None: "none",
     "basic": "none",
     "jumanpp": "jumanpp",
@@ -32,8 +35,8 @@ class Scheme:
     segmenter: str
     normalization: str
     model: SubwordModel
-    entries: dict[str, int]
-    rules: list[Any]  # for the fingerprint: what decides the ids, beside the entries and what a few samples show
+    entries: dict[str, int]  # the vocabulary
+    rules: list[Any]  # for the fingerprint: whatever else decides the ids, and might not show in the sample texts
 
 
 def word_vector_scheme(words: list[str], segmenter: str) -> Scheme:
@@ -50,14 +53,14 @@ def read_scheme(files: ModelFiles, spec: ModelSpec, asked: str) -> Scheme:
     stated = config.get("word_tokenizer_type") if config.get("do_word_tokenize", True) else None
     if pieces := sentencepiece_files.load(files, is_japanese_class, spec.lower_case):
         is_segmented = vocabulary.is_of_segmented_text(pieces.entries, is_wordpiece=False)
-        segmenter = asked if asked != "auto" else _own_segmenter(files, stated, is_segmented)
+        segmenter = asked if asked != "auto" else _authors_segmenter(files, stated, is_segmented)
         normalization = _stated_normalization(config, stated)
         if segmenter != "none" and not is_japanese_class:
-            normalization = _before_segmenter(pieces.model)
+            normalization = _normalization_before_segmenter(pieces.model)
         scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest])
     else:
-        scheme = _with_tokenizers(files, spec, asked, stated, is_japanese_class)
-    if not scheme.model.special_tokens.head:
+        scheme = _hf_scheme(files, spec, asked, stated, is_japanese_class)
+    if not scheme.model.special_tokens.before:
         raise SetupError(
             f"the tokenizer of {files.name} puts no special token before a text, as a BERT-like encoder's does. "
             "If its authors add one themselves, put it in the post_processor of tokenizer.json"
@@ -65,7 +68,7 @@ def read_scheme(files: ModelFiles, spec: ModelSpec, asked: str) -> Scheme:
     if "token_type_ids" not in config.get("model_input_names", ["token_type_ids"]):
         scheme.model.special_tokens = scheme.model.special_tokens.in_one_segment()
     normalization, special_tokens = (
-        files.json(RECORD).get("normalization", scheme.normalization),
+        files.json(TRAINING_RECORD).get("normalization", scheme.normalization),
         scheme.model.special_tokens,
     )
     return replace(
@@ -75,11 +78,9 @@ def read_scheme(files: ModelFiles, spec: ModelSpec, asked: str) -> Scheme:
     )
 
 
-def _with_tokenizers(
-    files: ModelFiles, spec: ModelSpec, asked: str, stated: str | None, is_japanese_class: bool
-) -> Scheme:
+def _hf_scheme(files: ModelFiles, spec: ModelSpec, asked: str, stated: str | None, is_japanese_class: bool) -> Scheme:
     config = files.tokenizer_config
-    backend = hf_tokenizers.japanese(files) if is_japanese_class else hf_tokenizers.own(files)
+    backend = hf_tokenizers.bert_japanese(files) if is_japanese_class else hf_tokenizers.load(files)
     entries = backend.get_vocab(False)
     is_wordpiece = isinstance(backend.model, models.WordPiece)
     is_segmented = vocabulary.is_of_segmented_text(entries, is_wordpiece)
@@ -88,7 +89,7 @@ def _with_tokenizers(
             f"{files.name} has a vocabulary of characters, and no tokenizer_config.json that says so; "
             "copy that file from the model that it was made from"
         )
-    segmenter = asked if asked != "auto" else _own_segmenter(files, stated, is_segmented)
+    segmenter = asked if asked != "auto" else _authors_segmenter(files, stated, is_segmented)
     if segmenter != "none" and isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
         raise SetupError(
             f"{files.name} has a byte-level tokenizer, which umekomi can't run after a segmenter; "
@@ -99,17 +100,17 @@ def _with_tokenizers(
         normalization = "widen"
     elif stated is None and is_wordpiece and is_segmented:
         # Its files describe BERT's tokenizer, which would cut the words apart and strip their dakuten.
-        backend = hf_tokenizers.japanese(files, entries)
+        backend = hf_tokenizers.bert_japanese(files, entries)
         normalization = vocabulary.normalization_of(entries)
     has_capitals = any(letter in entries for letter in "AＡ")
     if spec.lower_case or (config.get("do_lower_case") and (is_japanese_class or (is_segmented and not has_capitals))):
-        hf_tokenizers.lower_case(backend)
-    rules = [] if is_japanese_class else hf_tokenizers.own_rules(files)
+        hf_tokenizers.add_lower_casing(backend)
+    rules = [] if is_japanese_class else hf_tokenizers.rules_for_fingerprint(files)
     return Scheme(segmenter, normalization, hf_tokenizers.HfTokenizer(backend, entries), entries, rules)
 
 
-def _before_segmenter(model: SubwordModel) -> str:
-    """The normalising for a SentencePiece model, whose own comes only after the words are cut."""
+def _normalization_before_segmenter(model: SubwordModel) -> str:
+    """SentencePiece normalises only after the words are cut. Choose a normalising to match it for the segmenter."""
     space, narrow, wide = (model.encode([text])[0].tolist() for text in (WIDE_SPACE, "ﾊﾞ", "バ"))
     if any(WIDE_SPACE in model.name_of(id) for id in space):  # as with ku-nlp's DeBERTa
         return "wide-spaces"
@@ -117,12 +118,12 @@ def _before_segmenter(model: SubwordModel) -> str:
 
 
 def _stated_normalization(config: dict[str, Any], stated: str | None) -> str:
-    """That of BertJapaneseTokenizer's segmenters. Any other tokenizer brings its own."""
-    narrows = stated not in (None, "basic") and (config.get(f"{stated}_kwargs") or {}).get("normalize_text", True)
-    return "nfkc" if narrows else "none"
+    """BertJapaneseTokenizer applies NFKC before its segmenter. Any other tokenizer does its own normalising."""
+    applies_nfkc = stated not in (None, "basic") and (config.get(f"{stated}_kwargs") or {}).get("normalize_text", True)
+    return "nfkc" if applies_nfkc else "none"
 
 
-def _own_segmenter(files: ModelFiles, stated: str | None, is_segmented: bool) -> str:
+def _authors_segmenter(files: ModelFiles, stated: str | None, is_segmented: bool) -> str:
     family = family_of(files)
     if family.segmenter and (is_segmented or not family.is_guessed):
         return family.segmenter
@@ -136,8 +137,8 @@ def _own_segmenter(files: ModelFiles, stated: str | None, is_segmented: bool) ->
         # A configuration that names no dictionary dates from when IPAdic was the only one.
         mecab = files.tokenizer_config.get("mecab_kwargs") or {}
         stated = f"MeCab with {mecab.get('mecab_option') or mecab.get('mecab_dic', 'ipadic')}"
-    if stated not in _STATED:
+    if stated not in _SEGMENTER_BY_STATED_NAME:
         raise SetupError(
             f"{files.name} was trained with {stated}, which umekomi doesn't have; to use another, pass --segmenter"
         )
-    return _STATED[stated]
+    return _SEGMENTER_BY_STATED_NAME[stated]

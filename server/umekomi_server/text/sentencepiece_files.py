@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer, models, normalizers, processors
 
-from umekomi_server.spec.families import RECORD
+from umekomi_server.spec.families import TRAINING_RECORD
 from umekomi_server.spec.files import ModelFiles
 from umekomi_server.text import token_names
 from umekomi_server.text.sentencepieces import SPACE, SentencePiece
@@ -43,13 +43,13 @@ class Loaded(NamedTuple):
 
 
 def load(files: ModelFiles, is_japanese_class: bool, lower_case: bool) -> Loaded | None:
-    """None where the model's authors ran another kind of tokenizer."""
+    """Return None if the model's authors ran another kind of tokenizer."""
     folder = files.encoder_folder
     file = next((folder + name for name in FILES if files.has(folder + name)), None)
-    described = {} if is_japanese_class else files.json(folder + "tokenizer.json")
+    saved = {} if is_japanese_class else files.json(folder + "tokenizer.json")
     try:
-        if described:
-            return _as_described(files, described, file, lower_case)
+        if saved:
+            return _from_tokenizer_json(files, saved, file, lower_case)
         if is_japanese_class:
             is_wanted = files.tokenizer_config.get("subword_tokenizer_type") == "sentencepiece"
             return _from_file(files, file or folder + FILES[0], "BertJapanese", lower_case) if is_wanted else None
@@ -60,7 +60,7 @@ def load(files: ModelFiles, is_japanese_class: bool, lower_case: bool) -> Loaded
                 f"{files.name} has only {file}, and umekomi doesn't know which special tokens its tokenizer "
                 f"({name or 'no tokenizer_class is named'}) puts around a text; add its authors' tokenizer.json"
             )
-        if name == "MLuke" and files.json(RECORD).get("format") == 1:
+        if name == "MLuke" and files.json(TRAINING_RECORD).get("format") == 1:
             return None  # This classifier learnt the ids of transformers' conversion, which lack the offset.
         return _from_file(files, file, name, lower_case)
     except (DecodeError, RuntimeError, ValueError, KeyError, TypeError) as error:
@@ -106,10 +106,10 @@ def _from_file(files: ModelFiles, file: str, kind: str, lower_case: bool) -> Loa
     return Loaded(SentencePiece(proto, entries, special_tokens, steps, specials), entries, digest)
 
 
-def _as_described(files: ModelFiles, described: dict[str, Any], file: str | None, lower_case: bool) -> Loaded | None:
-    """tokenizer.json has the ids and the special tokens. The pieces come from the file, if that has the same ones."""
-    model, steps = described["model"], _steps(described["normalizer"], "normalizers")
-    splitters = {step["type"]: step for step in _steps(described["pre_tokenizer"], "pretokenizers")}
+def _from_tokenizer_json(files: ModelFiles, saved: dict[str, Any], file: str | None, lower_case: bool) -> Loaded | None:
+    """The ids and special tokens come from tokenizer.json, and the pieces from SentencePiece's file if it agrees."""
+    model, steps = saved["model"], _steps(saved["normalizer"], "normalizers")
+    splitters = {step["type"]: step for step in _steps(saved["pre_tokenizer"], "pretokenizers")}
     precompiled = next((step for step in steps if step["type"] == "Precompiled"), None)
     # Some releases of transformers save a conversion without its normaliser.
     is_converted = precompiled or (file and _class_of(files) in _CLASSES)
@@ -123,8 +123,8 @@ def _as_described(files: ModelFiles, described: dict[str, Any], file: str | None
     if isinstance(vocabulary, dict):  # BPE, whose pieces lie in the order in which they are merged
         vocabulary = [(name, -id) for name, id in sorted(vocabulary.items(), key=lambda entry: entry[1])]
     entries = {name: id for id, (name, _) in enumerate(vocabulary)}
-    entries |= {token["content"]: token["id"] for token in described["added_tokens"]}
-    specials = {token["content"] for token in described["added_tokens"] if token["special"]}
+    entries |= {token["content"]: token["id"] for token in saved["added_tokens"]}
+    specials = {token["content"] for token in saved["added_tokens"] if token["special"]}
 
     data = files.read(file) if file else b""
     proto = _ModelProto.FromString(data)
@@ -143,10 +143,13 @@ def _as_described(files: ModelFiles, described: dict[str, Any], file: str | None
         data += normalizer_spec.SerializeToString()
 
     first = [{"type": "Lowercase"}] * lower_case + [step for step in first if not _is_implied(step)]
-    # `tokenizers` reads the steps and the framing from a copy without the vocabulary, which it is slow to load.
-    shell = json.loads(Tokenizer(models.WordLevel({}, unk_token="")).to_str())
-    shell |= {"normalizer": {"type": "Sequence", "normalizers": first}, "post_processor": described["post_processor"]}
-    pipeline = Tokenizer.from_str(json.dumps(shell))
+    # `tokenizers` is slow to load a vocabulary, so it reads the normaliser and post-processor from a copy with none.
+    without_vocabulary = json.loads(Tokenizer(models.WordLevel({}, unk_token="")).to_str())
+    without_vocabulary |= {
+        "normalizer": {"type": "Sequence", "normalizers": first},
+        "post_processor": saved["post_processor"],
+    }
+    pipeline = Tokenizer.from_str(json.dumps(without_vocabulary))
     special_tokens, normalizer = SpecialTokens.of(pipeline.post_processor), [pipeline.normalizer] if first else []
     return Loaded(SentencePiece(proto, entries, special_tokens, normalizer, specials), entries, _digest(data, first))
 
@@ -166,7 +169,7 @@ def _rebuilt(vocabulary: list[Any], unknown: str, is_bpe: bool) -> Any:
 
 
 def _has_the_pieces(proto: Any, needed: set[str], entries: dict[str, int]) -> bool:
-    """The file has every needed piece, and each of its own that a text can give has an id."""
+    """Whether the file has every needed piece, and every piece that it can produce has an id in `entries`."""
     is_control = {piece.piece: piece.type == piece.CONTROL for piece in proto.pieces}
     without_id = is_control.keys() - entries.keys()
     return not all(is_control.values()) and needed <= is_control.keys() and all(map(is_control.get, without_id))
@@ -179,7 +182,7 @@ def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 
 
 def _is_implied(step: dict[str, Any]) -> bool:
-    """It stands in for something that SentencePiece does by itself."""
+    """Whether a normalising step only imitates something that SentencePiece does by itself."""
     return step["type"] in ("Strip", "NFC") or _joins_spaces(step)
 
 

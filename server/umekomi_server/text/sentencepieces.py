@@ -1,7 +1,7 @@
 """SentencePiece vocabularies, run by SentencePiece itself.
 
-The conversions in `tokenizers` and transformers depart from it. They don't join ﾊ to a following ﾞ, and by class they
-lose the byte pieces, the unknown id or an offset of the ids.
+The conversions in `tokenizers` and transformers depart from it. They don't join ﾊ to a following ﾞ, and depending on
+the tokenizer class they lose the byte pieces, the unknown id or an offset of the ids.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class SentencePiece:
         pieces = [piece.piece for piece in proto.pieces]
         for piece in (proto.pieces[at] for at, name in enumerate(pieces) if name in specials):
             if piece.type in (piece.NORMAL, piece.USER_DEFINED):
-                piece.type = piece.CONTROL  # which no text is matched to
+                piece.type = piece.CONTROL  # SentencePiece never matches text to a control piece.
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
         self.special_tokens, self.size = special_tokens, 1 + max(entries.values())
         self.unknown = entries[pieces[self._processor.unk_id()]]
@@ -47,7 +47,7 @@ class SentencePiece:
             found = [self.encode_with_spans(text)[0] for text in texts]
             return np.fromiter(itertools.chain(*found), np.int32), list(map(len, found))
         prepared = list(map(self._prepare, texts))
-        # A list goes to a thread of its own, which a few texts don't repay.
+        # Given a list, SentencePiece starts a thread, which costs more than it saves for a few texts.
         encode = self._processor.encode
         found = encode(prepared, num_threads=1) if len(texts) > 16 else list(map(encode, prepared))
         return self._ids[np.fromiter(itertools.chain(*found), np.intp)], list(map(len, found))
@@ -71,17 +71,17 @@ class SentencePiece:
         return self._names.index(name) if name in self._names else None
 
     def _pieces_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
-        """SentencePiece's own spans give ㍿ to the last of its pieces alone. Here all of them share it."""
+        """Where one character such as ㍿ gives several pieces, all get its span. SentencePiece gives it to the last."""
         processor = self._processor
         ids, pieces = processor.encode(text), processor.encode(text, out_type=str)
-        # For each character of the normal form, where its origin begins in the text, and where that ends.
+        # `starts` has each normalised character's position in the text, and `ends` maps such a start to its end.
         normal, starts = processor.normalize(text, with_offsets=True)
         bounds = sorted({*starts, len(text)})
         ends = dict(itertools.pairwise([*bounds, len(text)]))
         spans, at = [], 0
         for id, piece in zip(ids, pieces):
             length = len(piece)
-            if processor.is_byte(id):  # as <0xE3>. One that continues a character shares the span of the last.
+            if processor.is_byte(id):  # such as <0xE3>. A character's later bytes share its first byte's span.
                 length = int(not 0x80 <= int(piece[1:-1], 16) < 0xC0)
             at += length
             start, end = starts[at - max(length, 1)], ends[starts[at - 1]]

@@ -10,7 +10,7 @@ Span = tuple[int, int]
 
 
 def find_words(words: list[str], line: str, normalize: Normalizer, offset: int) -> list[Span]:
-    """The spans of words that were cut from the normal form of `line`, which begins at `offset` of its text."""
+    """Return the spans of words that were cut from the normalised `line`. The line begins at `offset` of its text."""
     normal = normalize(line)
     spans, end = [], 0
     for word in words:
@@ -27,13 +27,13 @@ def shifted(spans: list[Span], offset: int) -> list[Span]:
 
 
 def in_original(spans: list[Span], text: str, normalize: Normalizer) -> list[Span]:
-    """From spans in the normal form of a text to spans in the text."""
+    """Turn spans in the normalised text into spans in the text itself."""
     origins = [*_origins(text, normalize), (len(text), len(text))]
     return [(origins[start][0], origins[end - 1][1] if end > start else origins[start][0]) for start, end in spans]
 
 
 def covering(spans: list[Span], text: str) -> list[Span]:
-    """The spans in order, without outer white space, and stretched over characters that gave no token."""
+    """Tidy the spans: in order, without white space at their ends, and covering any character that gave no token."""
     shown = BLANK.sub(" ", text)
     result: list[Span] = []
     last_start = last_end = 0
@@ -51,7 +51,7 @@ def covering(spans: list[Span], text: str) -> list[Span]:
 
 
 def _origins(line: str, normalize: Normalizer) -> list[Span]:
-    """For each character of the normal form, the characters that it came from, such as ｶ and ﾞ for ガ."""
+    """For each normalised character, the span that it came from. For ガ, that may cover both ｶ and ﾞ."""
     origins: list[Span] = []
     start = 0
     for at in range(1, len(line) + 1):

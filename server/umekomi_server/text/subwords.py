@@ -1,4 +1,4 @@
-"""Words, or raw text, to tokens, and the special tokens that frame them."""
+"""From words, or raw text, to tokens with their flags."""
 
 from __future__ import annotations
 
@@ -11,27 +11,29 @@ from umekomi_server.text.lines import CLOSERS, SENTENCE_ENDS
 from umekomi_server.text.scheme import Scheme
 from umekomi_server.text.spans import Span
 
-_REMEMBERED_WORDS = 200_000
+_MAX_CACHED_WORDS = 200_000
 
 
 class Subwords(dict[str, bytes]):
-    """Maps a word to its tokens. Few words make up most text, so it remembers those of each."""
+    """A dict from each word to its tokens, which fills itself. Few words make up most text, so most lookups hit."""
 
     def __init__(self, scheme: Scheme) -> None:
         self.model = model = scheme.model
         self.size, self.unknown = model.size, model.unknown
-        self.head, self.tail, self.middle, self.pair_tail, self.second = model.special_tokens
-        self._ends = self._table([id for entry, id in scheme.entries.items() if entry.endswith(tuple(SENTENCE_ENDS))])
-        self._ends |= self._last_tokens_of(SENTENCE_ENDS + ".．")
-        self._closers = self._last_tokens_of(CLOSERS)
-        self._continues = self._table([id for entry, id in scheme.entries.items() if entry.startswith("##")])
+        self.special_tokens = model.special_tokens
+        self._ends_sentence = self._id_mask(
+            [id for entry, id in scheme.entries.items() if entry.endswith(tuple(SENTENCE_ENDS))]
+        )
+        self._ends_sentence |= self._last_tokens_of(SENTENCE_ENDS + ".．")
+        self._closes_quote = self._last_tokens_of(CLOSERS)
+        self._continues_word = self._id_mask([id for entry, id in scheme.entries.items() if entry.startswith("##")])
 
     def __missing__(self, word: str) -> bytes:
         ids, _ = self.model.encode([word])
         ids[:1] |= WORD_START
         tokens = ids.tobytes()
         if len(word) <= 32:
-            if len(self) >= _REMEMBERED_WORDS:
+            if len(self) >= _MAX_CACHED_WORDS:
                 self.clear()
             self[word] = tokens
         return tokens
@@ -55,8 +57,8 @@ class Subwords(dict[str, bytes]):
     def cut_quality(self, tokens: np.ndarray) -> np.ndarray:
         """How good a cut before each token is: 2 after a sentence, 1 between words, 0 inside a word."""
         ids = tokens & ID_MASK
-        between = ((tokens & WORD_START) != 0) & ~self._continues[ids]
-        ends, closers = self._ends[ids], self._closers[ids]
+        between = ((tokens & WORD_START) != 0) & ~self._continues_word[ids]
+        ends, closers = self._ends_sentence[ids], self._closes_quote[ids]
         ends[1:] |= ends[:-1] & closers[1:]
         quality = between.astype(np.int8)
         quality[1:] += between[1:] & ends[:-1] & ~closers[1:] & ~ends[1:]
@@ -64,9 +66,9 @@ class Subwords(dict[str, bytes]):
 
     def _last_tokens_of(self, characters: str) -> np.ndarray:
         lasts = (self.model.encode([character])[0][-1:].tolist() for character in characters)
-        return self._table([id for last in lasts for id in last if id != self.unknown])
+        return self._id_mask([id for last in lasts for id in last if id != self.unknown])
 
-    def _table(self, ids: list[int]) -> np.ndarray:
+    def _id_mask(self, ids: list[int]) -> np.ndarray:
         table = np.zeros(self.size, bool)
         table[ids] = True
         return table

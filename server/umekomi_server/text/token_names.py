@@ -31,7 +31,7 @@ def bert_post_processor(files: ModelFiles, id_of: Callable[[str], int | None]) -
 
 
 def added_tokens(files: ModelFiles) -> tuple[dict[str, int], set[str]]:
-    """The id of each, and which are special."""
+    """Return the id of each added token, and the names of the special tokens."""
     named = _named(files)
     listed = named.get("added_tokens_decoder") or {}
     ids = files.json(files.encoder_folder + "added_tokens.json")
@@ -41,11 +41,11 @@ def added_tokens(files: ModelFiles) -> tuple[dict[str, int], set[str]]:
     return ids, set(map(_content, [*specials, *(named.get("additional_special_tokens") or ())]))
 
 
-def refuse_added(files: ModelFiles, strangers: Collection[str]) -> None:
-    """BertJapaneseTokenizer finds these before it cuts words, which changes the words around them."""
-    if strangers:
+def refuse_added(files: ModelFiles, added_tokens: Collection[str]) -> None:
+    """BertJapaneseTokenizer cuts added tokens out before its segmenter runs, and umekomi can't reproduce that."""
+    if added_tokens:
         raise SetupError(
-            f"{files.name} adds tokens to its vocabulary, such as {min(strangers)}, which umekomi can't do for this "
+            f"{files.name} adds tokens to its vocabulary, such as {min(added_tokens)}, which umekomi can't do for this "
             "kind of tokenizer; serve the model that it was made from"
         )
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 
 _KANJI = "\u4e00-\u9fff"
-# BERT's own tokenizer cuts at every kanji, so it could never reach such an entry.
+# An entry of several characters with a kanji. BERT's own tokenizer cuts at every kanji, so it would never use one.
 _KANJI_WORD = re.compile(f"(?!##.$)(?=.*[{_KANJI}])..")
 _PARTICLES = "のはをがに"
 
@@ -20,6 +20,6 @@ def is_of_segmented_text(entries: Mapping[str, int], is_wordpiece: bool) -> bool
 
 
 def normalization_of(entries: Collection[str]) -> str:
-    """Widen for a vocabulary with only wide letters and digits, and NFKC for one with only narrow ones."""
+    """Widen text if the vocabulary's letters and digits are all full-width, and apply NFKC if all are half-width."""
     narrow, wide = (any(character in entries for character in sample) for sample in ("aeA12", "ａｅＡ１２"))
     return "none" if narrow == wide else "widen" if wide else "nfkc"

@@ -26,7 +26,7 @@ from umekomi_shared.errors import InputError
 _MAX_REPEATED_SHARE = 0.75
 
 
-def cuts(quality: np.ndarray, room: int) -> list[int]:
+def window_bounds(quality: np.ndarray, room: int) -> list[int]:
     """Return the bounds of the fewest windows of at most `room` tokens, of near-equal length.
 
     `quality` says how good a cut before each token is. Each cut is the best one near its evenly spaced place.
@@ -46,15 +46,16 @@ class WindowBuilder:
 
     def __init__(self, subwords: Subwords, spec: ModelSpec, options: TextOptions, prompt: bytes) -> None:
         self._subwords, self._limit, self._overflow = subwords, spec.max_length, options.overflow
+        self._special = subwords.special_tokens
         self._prompt, self._prompt_pooling = as_array(prompt), options.prompt_pooling
         self._pools_unknown_words = spec.has_unknown_token
         self._pools_specials = spec.has_special_tokens and options.pool_special_tokens
         self._pools_specials_if_blank = spec.has_special_tokens and options.pool_special_tokens_if_blank
         self._excludes_prompt = len(prompt) > 0 and options.prompt_pooling is PromptPooling.EXCLUDED
         self._pools_every_token = self._pools_specials and self._pools_unknown_words and not self._excludes_prompt
-        self._head = as_bytes([subwords.head[0] | TEXT_START | WINDOW_START, *subwords.head[1:]])
-        self._tail = as_bytes(subwords.tail)
-        self._room = self._limit - len(subwords.head) - len(subwords.tail)
+        self._before = as_bytes([self._special.before[0] | TEXT_START | WINDOW_START, *self._special.before[1:]])
+        self._after = as_bytes(self._special.after)
+        self._room = self._limit - len(self._special.before) - len(self._special.after)
         if len(self._prompt) > self._room * _MAX_REPEATED_SHARE:
             raise InputError(
                 f"the prompt has {len(self._prompt)} tokens, too many for a model that reads {self._limit}"
@@ -63,14 +64,14 @@ class WindowBuilder:
     def build(self, first: bytes, second: bytes | None = None) -> bytes:
         """Return all the windows of a text or a pair. `first` begins with the prompt."""
         if second is None and self._pools_every_token and len(first) <= TOKEN_BYTES * self._room:
-            return self._head + first + self._tail
+            return self._before + first + self._after
         if not self._pools_unknown_words:
             first, second = self._without_unknown_words(first), second and self._without_unknown_words(second)
         prompt, body = self.split_prompt(first)
         if second is None:
             windows = [self._window(prompt, part) for part in self._single(body, self._room - len(prompt))]
         else:
-            room = self._limit - sum(map(len, (self._subwords.head, self._subwords.middle, self._subwords.pair_tail)))
+            room = self._limit - sum(map(len, (self._special.before, self._special.between, self._special.after_pair)))
             windows = [self._window(prompt, *parts) for parts in self._pair(body, as_array(second), room, len(prompt))]
         windows[0][0] |= TEXT_START
         return np.concatenate(windows).tobytes()
@@ -118,21 +119,22 @@ class WindowBuilder:
         return excess > 0 and self._overflow == "window"
 
     def _parts(self, body: np.ndarray, room: int) -> list[np.ndarray]:
-        return [body[start:end] for start, end in itertools.pairwise(cuts(self._subwords.cut_quality(body), room))]
+        return [
+            body[start:end] for start, end in itertools.pairwise(window_bounds(self._subwords.cut_quality(body), room))
+        ]
 
     def _window(self, prompt: np.ndarray, first: np.ndarray, second: np.ndarray | None = None) -> np.ndarray:
-        subwords = self._subwords
         is_blank = not len(first) and (second is None or not len(second))
         flag = 0 if self._pools_specials or (is_blank and self._pools_specials_if_blank) else NOT_POOLED
-        head, middle, tail, pair_tail = (
+        before, between, after, after_pair = (
             np.array(ids, np.int32) | flag
-            for ids in (subwords.head, subwords.middle, subwords.tail, subwords.pair_tail)
+            for ids in (self._special.before, self._special.between, self._special.after, self._special.after_pair)
         )
-        rest = [tail] if second is None else [middle, second | subwords.second, pair_tail]
+        rest = [after] if second is None else [between, second | self._special.second_text_flag, after_pair]
         if self._prompt_pooling is PromptPooling.NOT_WORDS:
             prompt = prompt & ~WORD_START | NOT_POOLED
-        window = np.concatenate([head, prompt, first, *rest])
+        window = np.concatenate([before, prompt, first, *rest])
         if self._excludes_prompt:
-            window[: min(len(head) + len(self._prompt), len(window) - 1)] |= NOT_POOLED
+            window[: min(len(before) + len(self._prompt), len(window) - 1)] |= NOT_POOLED
         window[0] |= WINDOW_START
         return window

@@ -30,16 +30,16 @@ def read_split(
 ) -> tuple[list[Example], list[Example], list[str]]:
     """The training examples, the validation examples, and the labels."""
     examples = _read(arguments.file, arguments)
-    held = _read(arguments.validation, arguments) if arguments.validation else []
-    usual = _usual_spellings([example.label for example in examples], [example.label for example in held])
-    examples, held = ([one._replace(label=usual[one.label]) for one in part] for part in (examples, held))
+    validation = _read(arguments.validation, arguments) if arguments.validation else []
+    usual = _usual_spellings([example.label for example in examples], [example.label for example in validation])
+    examples, validation = ([one._replace(label=usual[one.label]) for one in part] for part in (examples, validation))
     counts = Counter(example.label for example in examples)
     if len(counts) < 2:
         raise InputError(f"{arguments.file} has only the label {examples[0].label!r}; a classifier needs two or more")
-    if held:
-        if stranger := next((example for example in held if example.label not in counts), None):
-            raise InputError(f"{stranger.origin} has the label {stranger.label!r}, which no training text has")
-        return examples, held, sorted(counts)
+    if validation:
+        if unseen := next((example for example in validation if example.label not in counts), None):
+            raise InputError(f"{unseen.origin} has the label {unseen.label!r}, which no training text has")
+        return examples, validation, sorted(counts)
     return *stratified(examples, settings.validation_share, settings.seed), sorted(counts)
 
 
@@ -48,15 +48,15 @@ def stratified(examples: list[Example], share: float, seed: int) -> tuple[list[E
     classes: dict[str, list[int]] = {}
     for at in np.random.default_rng(seed).permutation(len(examples)).tolist():
         classes.setdefault(examples[at].label, []).append(at)
-    held: set[int] = set()
+    validation: set[int] = set()
     for label, members in classes.items():
         if len(members) < 2:
             raise InputError(
                 f"the label {label[:40]!r} has one text ({examples[members[0]].origin}), too few to split; "
                 "add more, remove it, or pass --validation"
             )
-        held.update(members[: min(len(members) - 1, max(1, round(share * len(members))))])
-    return [one for at, one in enumerate(examples) if at not in held], [examples[at] for at in sorted(held)]
+        validation.update(members[: min(len(members) - 1, max(1, round(share * len(members))))])
+    return [one for at, one in enumerate(examples) if at not in validation], [examples[at] for at in sorted(validation)]
 
 
 def _read(path: Path, arguments: argparse.Namespace) -> list[Example]:
@@ -83,18 +83,18 @@ def _read(path: Path, arguments: argparse.Namespace) -> list[Example]:
 
 
 def _usual_spellings(training: list[str], validation: list[str]) -> dict[str, str]:
-    """For each label, the spelling that its class has most often in the training file. It says which it joins."""
+    """Map each label to its class's commonest spelling in the training file, and print which labels were joined."""
     counts = Counter(training)
     classes: dict[str, list[str]] = {}
     for label in sorted(dict.fromkeys(training + validation), key=counts.__getitem__, reverse=True):
-        classes.setdefault(_folded(label), []).append(label)
+        classes.setdefault(_comparable(label), []).append(label)
     for spellings in classes.values():
         if len(spellings) > 1:
             print(f"the labels {' and '.join(map(repr, spellings))} are taken as one class, {spellings[0]!r}")
     return {label: spellings[0] for spellings in classes.values() for label in spellings}
 
 
-def _folded(label: str) -> str:
-    """Without case, width, invisible characters, or the .0 that a table of floats puts after a whole number."""
+def _comparable(label: str) -> str:
+    """The label without case, width, invisible characters, or the .0 that pandas adds to whole numbers."""
     visible = "".join(character for character in label if unicodedata.category(character) != "Cf")
     return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(unicodedata.normalize("NFKC", visible).casefold().split()))

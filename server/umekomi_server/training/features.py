@@ -1,4 +1,4 @@
-"""Examples as the server's own windows, with the frozen layers' output for each, computed once."""
+"""The examples, cut into windows by the server's own tokenizer, with the frozen layers' output computed once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A transformers classifier whose frozen layers are skipped, their output being given."""
+"""The classifier that is trained. Its frozen layers are skipped, and their precomputed output is used instead."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ class Learner:
             None,
         )
         self._skipped: list[torch.nn.Module] = []
-        self._given: Any = None
+        self._frozen_output: Any = None
         if frozen:
             if layers is None:
                 raise SetupError(f"the layers of {files.name} can't be frozen apart; pass --train-layers all")
             # DeBERTa's convolution belongs to its first layer, and ModernBERT's final norm to its last.
-            tails = ["encoder.conv", *(["final_norm"] if frozen == depth else [])]
-            self._skipped = [*layers[:frozen], *(modules[name] for name in tails if name in modules)]
+            attached = ["encoder.conv", *(["final_norm"] if frozen == depth else [])]
+            self._skipped = [*layers[:frozen], *(modules[name] for name in attached if name in modules)]
             self.model.base_model.requires_grad_(False)
             for module in [*layers[frozen:], *([modules["pooler"]] if "pooler" in modules else [])]:
                 module.requires_grad_(True)
@@ -44,22 +44,30 @@ class Learner:
         }
 
     def skip_frozen_layers(self, features: Features) -> None:
-        """Each of them is made to return the given output, in the form that it was seen to return its own."""
-        forms: dict[torch.nn.Module, Any] = {}
-        hooks = [module.register_forward_hook(lambda own, _, out: forms.update({own: out})) for module in self._skipped]
+        """Replace each frozen layer's `forward` with one that returns the precomputed output.
+
+        Some layers return a tensor and some a tuple, so one real pass is watched first. Another checks the result.
+        """
+        real_outputs: dict[torch.nn.Module, Any] = {}
+        hooks = [
+            module.register_forward_hook(lambda layer, _, out: real_outputs.update({layer: out}))
+            for module in self._skipped
+        ]
         with torch.no_grad():
-            whole = self.logits(features, np.arange(1))
+            expected = self.logits(features, np.arange(1))
             for hook, module in zip(hooks, self._skipped):
                 hook.remove()
-                rest = (None,) * (len(forms[module]) - 1) if isinstance(forms[module], tuple) else None
-                module.forward = lambda *_, rest=rest, **__: self._given if rest is None else (self._given, *rest)
-            if (self.logits(features, np.arange(1)) - whole).abs().max() > 0.05 * (1 + whole.abs().max()):
+                rest = (None,) * (len(real_outputs[module]) - 1) if isinstance(real_outputs[module], tuple) else None
+                module.forward = lambda *_, rest=rest, **__: (
+                    self._frozen_output if rest is None else (self._frozen_output, *rest)
+                )
+            if (self.logits(features, np.arange(1)) - expected).abs().max() > 0.05 * (1 + expected.abs().max()):
                 raise SetupError("this model's layers can't be frozen apart; pass --train-layers all")
 
     def logits(self, features: Features, windows: np.ndarray) -> torch.Tensor:
         inputs, places = padded_inputs(features.tokens, features.starts[windows], features.lengths[windows], self.model)
         if features.states is not None:
-            self._given = torch.from_numpy(features.states[places]).to(self.model.device)
+            self._frozen_output = torch.from_numpy(features.states[places]).to(self.model.device)
         return self.model(**inputs).logits
 
     def snapshot(self) -> dict[str, torch.Tensor]:

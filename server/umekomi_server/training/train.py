@@ -1,4 +1,4 @@
-"""`umekomi-server train`: the epochs, and the folder that comes of them."""
+"""`umekomi-server train`: running the epochs, and saving the classifier."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from umekomi.files.lock import locked
 from umekomi_server.embedder import Embedder
 from umekomi_server.model.pooling import PartialRows, merge
 from umekomi_server.settings import TrainingSettings
-from umekomi_server.spec.families import RECORD, RECORD_FORMAT
+from umekomi_server.spec.families import TRAINING_RECORD, TRAINING_RECORD_FORMAT
 from umekomi_server.text import sentencepiece_files
 from umekomi_server.training.examples import read_split
 from umekomi_server.training.features import Features
@@ -44,7 +44,7 @@ def train(arguments: argparse.Namespace, model_settings: dict[str, Any], setting
     print(f"{len(training):,} texts to train on, {len(validation):,} to validate on, {len(labels)} labels", flush=True)
     output.parent.mkdir(parents=True, exist_ok=True)
     with (
-        _claimed(output),
+        _locked_output(output),
         Embedder(**model_settings) as embedder,
         tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch,
     ):
@@ -60,9 +60,9 @@ def train(arguments: argparse.Namespace, model_settings: dict[str, Any], setting
         learner.skip_frozen_layers(parts[0])
         rate = settings.learning_rate or {0: 2e-3, 1: 4e-4}.get(depth - frozen, 5e-5)
         epoch, scores = _fit(learner, parts[0], parts[1], settings, rate)
-        draft = Path(scratch, "model")
-        _save(learner, embedder, draft)
-        _move_into_place(draft, output)
+        unfinished = Path(scratch, "model")
+        _save(learner, embedder, unfinished)
+        _move_into_place(unfinished, output)
     print(f"kept epoch {epoch}: {scores}", scores.confusion_table(labels), sep="\n")
     print(f"serve it with: umekomi-server serve --model {output}")
 
@@ -73,7 +73,7 @@ def _check_free(output: Path) -> None:
 
 
 @contextlib.contextmanager
-def _claimed(output: Path) -> Iterator[None]:
+def _locked_output(output: Path) -> Iterator[None]:
     with locked(output.absolute()):
         _check_free(output)  # Another run may have finished while this one read its input.
         yield
@@ -141,5 +141,8 @@ def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
         if files.has(files.encoder_folder + name):
             (folder / name).write_bytes(files.read(files.encoder_folder + name))
     record = {"segmenter": tokenizer.segmenter, "normalization": tokenizer.normalization, "lower_case": spec.lower_case}
-    version = files.json(RECORD).get("format", RECORD_FORMAT)  # A classifier trained again keeps its way of reading.
-    (folder / RECORD).write_text(json.dumps({"format": version, **record, "max_length": spec.max_length}, indent=2))
+    # A classifier that is trained further keeps its format, since that decides how it reads text.
+    version = files.json(TRAINING_RECORD).get("format", TRAINING_RECORD_FORMAT)
+    (folder / TRAINING_RECORD).write_text(
+        json.dumps({"format": version, **record, "max_length": spec.max_length}, indent=2)
+    )

@@ -12,14 +12,14 @@ from umekomi_server.outputs.plan import check_reply_size
 
 
 def texts_from(texts: Any) -> tuple[list[Any], bool]:
-    """bert-as-service's texts as ours, and whether they are lists of words. It writes a pair with ` ||| `."""
+    """Return the texts, with `a ||| b` made a pair, and whether they are lists of words."""
     if not isinstance(texts, list) or not texts:
         raise InputError("texts must be a list that is not empty")
     return list(map(_with_pair, texts)), isinstance(texts[0], list)
 
 
 def array_from(arrays: Any, limit: int) -> np.ndarray:
-    """Its NONE pads every text with zero rows."""
+    """Join the results into one array. Under NONE, bert-as-service pads each text with rows of zeros."""
     if isinstance(arrays, np.ndarray) or arrays[0].ndim == 1:
         return np.asarray(arrays)
     shape = len(arrays), max(map(len, arrays)), arrays[0].shape[1]

@@ -23,10 +23,13 @@ _REQUEST_BYTES = 16 * 1024  # what a waiting request costs beside its body
 
 @dataclass
 class _Sender:
-    requests: set[asyncio.Task[None]] = field(default_factory=set)
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))  # which bounds its unread replies
+    """One bert-serving client."""
 
-    def give_up(self) -> None:
+    requests: set[asyncio.Task[None]] = field(default_factory=set)
+    # This bounds the replies that are held for a client that doesn't read them.
+    open_replies: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
+
+    def cancel_all(self) -> None:
         for task in self.requests:
             task.cancel()
 
@@ -37,28 +40,30 @@ class BertServingServer:
         context = zmq.asyncio.Context()
         self._requests, self._replies = context.socket(zmq.PULL), context.socket(zmq.XPUB)
         self._requests.rcvhwm = self._replies.sndhwm = 16
-        # Its client doesn't check, and would wait for ever on a dropped message, so larger ones get in to be refused.
+        # ZeroMQ silently drops a message over this size, and the client would wait for ever. So it is set well above
+        # our own limit, and a message between the two gets an error.
         self._requests.maxmsgsize = 16 * self._settings.max_message_bytes
         self._replies.maxmsgsize = 1024
         self._replies.setsockopt(zmq.XPUB_NODROP, 1)
         asked = gateway.earlier_ports or map(int, str(self._settings.bert_serving_ports).split(","))
         self.ports = [
-            listen(own, self._settings.host, port) for own, port in zip((self._requests, self._replies), asked)
+            listen(listener, self._settings.host, port)
+            for listener, port in zip((self._requests, self._replies), asked)
         ]
         self._subscribed: set[bytes] = set()
         self._senders: dict[bytes, _Sender] = {}
-        self._held = 0
+        self._held_bytes = 0
         self._is_stopping = False
 
     async def serve(self) -> None:
-        following, reading = asyncio.create_task(self._follow_subscriptions()), asyncio.create_task(self._read())
+        subscriptions, reading = asyncio.create_task(self._follow_subscriptions()), asyncio.create_task(self._read())
         self._gateway.report_ready(self.ports, stop=reading.cancel)
         with contextlib.suppress(asyncio.CancelledError):
             await reading
         self._is_stopping = True
         unanswered = [task for sender in self._senders.values() for task in sender.requests]
         await asyncio.gather(*unanswered, return_exceptions=True)
-        following.cancel()
+        subscriptions.cancel()
         self._replies.context.destroy(linger=2000)
 
     async def _read(self) -> None:
@@ -74,12 +79,12 @@ class BertServingServer:
         sender, size = self._senders.setdefault(identity, _Sender()), len(body) + _REQUEST_BYTES
 
         def end(task: asyncio.Task[None]) -> None:
-            self._held -= size
+            self._held_bytes -= size
             sender.requests.remove(task)
             if not sender.requests:
                 del self._senders[identity]
 
-        self._held += size
+        self._held_bytes += size
         task = asyncio.create_task(self._answer(sender, identity, body, request_id))
         sender.requests.add(task)
         task.add_done_callback(end)
@@ -92,35 +97,35 @@ class BertServingServer:
                 self._subscribed.add(identity)
             elif notice.startswith(b"\x00"):
                 self._subscribed.discard(identity)
-                self._senders.get(identity, _Sender()).give_up()
+                self._senders.get(identity, _Sender()).cancel_all()
 
     async def _answer(self, sender: _Sender, identity: bytes, body: bytes, request_id: bytes) -> None:
-        async with sender.turns:
+        async with sender.open_replies:
             try:
                 async with self._gateway.take_turn(identity.hex(), len(body)):
                     frames = await self._frames(identity, body)
             except UmekomiError as error:
                 # The protocol has no error reply. Its client raises a TypeError that quotes a dtype it can't read,
                 # as long as that has no comma, which would make it a list of types.
-                said = f"umekomi: {error}".replace(",", "")
-                frames = [orjson.dumps({"dtype": said, "shape": [0], "tokens": ""}), b""]
+                message = f"umekomi: {error}".replace(",", "")
+                frames = [orjson.dumps({"dtype": message, "shape": [0], "tokens": ""}), b""]
             began = time.monotonic()
-            while time.monotonic() - began < self._patience(identity):
-                # What is published before its subscription arrives is lost.
+            while time.monotonic() - began < self._reply_timeout(identity):
+                # A reply that is published before the client's subscription has arrived would be lost.
                 if identity in self._subscribed:
                     with contextlib.suppress(zmq.Again):
                         await self._replies.send_multipart([identity, *frames, request_id], zmq.NOBLOCK, copy=False)
                         return
                 await asyncio.sleep(0.005)
-            sender.give_up()
+            sender.cancel_all()
 
-    def _patience(self, identity: bytes) -> float:
-        """The seconds for which a reply waits to be read: few, where that holds up others."""
+    def _reply_timeout(self, identity: bytes) -> float:
+        """How many seconds a reply waits to be read. It is short when the waiting would hold up others."""
         return 2 if self._is_stopping or self._is_full else 120 if identity in self._subscribed else 20
 
     @property
     def _is_full(self) -> bool:
-        return self._held > self._settings.max_queued_bytes / 4
+        return self._held_bytes > self._settings.max_queued_bytes / 4
 
     async def _frames(self, identity: bytes, body: bytes) -> list[Any]:
         if body in (b"SHOW_CONFIG", b"SHOW_STATUS"):

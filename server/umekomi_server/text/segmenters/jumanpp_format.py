@@ -1,4 +1,4 @@
-"""What may be said to Juman++, and how its answers are read."""
+"""Making text safe to send to Juman++, and reading its answers."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _SCRIPTS = (
     "0-9０-９○〇零一二三四五六七八九十百千万億兆数何幾,，.．・·/／:：分のぶん",
 )
 _LONG_RUN = re.compile("|".join(f"[{script}]{{{_LONGEST_RUN}}}(?=[{script}])" for script in _SCRIPTS))
-# These begin a comment, look like its markers, or come back changed. Each is swapped for one character.
+# Juman++ takes these for comments or markers, or changes them. Each is swapped for one harmless character.
 _RISKY = re.compile(f'{BLANK.pattern}|[#@"<>\\\\]')
 _SAFE = {"#": "＃", "@": "＠", '"': "”", "<": "＜", ">": "＞", "\\": "＼"}
 _SURFACE = re.compile(rb"\n([^@ \n][^ \n]*)")  # Lines that begin with @ are other readings.
 
 
-class OutOfStepError(Exception):
+class OutOfSyncError(Exception):
     """An answer is not the analysis of the line that was sent."""
 
 
@@ -50,32 +50,32 @@ def escaped(line: str) -> str:
 
 
 def read_words(answer: bytes, sent: str, line: str) -> list[str]:
-    """The words of `line`, which was sent as `sent`. White space only separates."""
+    """Return the words of `line`, which was escaped and sent as `sent`. White space is never a word."""
     spaced = b" ".join(_SURFACE.findall(b"\n" + answer)).decode(errors="replace")
     if sent == line and spaced.replace(" ", "") == sent:
         return spaced.split()
-    return [word for words in _in_line(spaced.split(" "), sent, line) for word in words]
+    return [word for words in _unescaped(spaced.split(" "), sent, line) for word in words]
 
 
 def read_morphemes(answer: bytes, sent: str, line: str) -> list[Morpheme]:
-    """One for each of the words that `read_words` gives."""
+    """Return a morpheme for each of the words that `read_words` gives."""
     # pyknp takes a line that begins with white space for a blank one, so it gets one morpheme's line at a time.
     rows = [row for row in answer.decode(errors="replace").split("\n") if not row.startswith("@")]
     morphemes = []
-    for row, words in zip(rows, _in_line([row.partition(" ")[0] for row in rows], sent, line)):
+    for row, words in zip(rows, _unescaped([row.partition(" ")[0] for row in rows], sent, line)):
         if words:
             try:
                 (parsed,) = parser()(row).mrph_list()
             except ValueError:
-                raise OutOfStepError from None
+                raise OutOfSyncError from None
             morphemes += [Morpheme(word, parsed.yomi, parsed.genkei, parsed.hinsi, parsed.bunrui) for word in words]
     return morphemes
 
 
-def _in_line(surfaces: list[str], sent: str, line: str) -> list[list[str]]:
-    """Each surface with the line's own characters put back, and cut at any white space within."""
+def _unescaped(surfaces: list[str], sent: str, line: str) -> list[list[str]]:
+    """Undo the escaping in each surface form, and split it at any white space inside it."""
     if "".join(surfaces) != sent:
-        raise OutOfStepError
+        raise OutOfSyncError
     shown = BLANK.sub(" ", line)
     ends = itertools.accumulate(map(len, surfaces), initial=0)
     return [shown[start:end].split() for start, end in itertools.pairwise(ends)]
@@ -89,7 +89,7 @@ def _swapped(match: re.Match[str]) -> str:
 def parser() -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "pkg_resources is deprecated")
-        warnings.filterwarnings("ignore", "invalid escape sequence")  # where it was installed without byte code
+        warnings.filterwarnings("ignore", "invalid escape sequence")  # pyknp causes this when it is first compiled.
         try:
             from pyknp import MList
         except ImportError as error:

@@ -1,4 +1,4 @@
-"""A segmenter whose words include the wide spaces that others pass over."""
+"""Wraps a segmenter so that each full-width space becomes a word, where segmenters would drop it."""
 
 from __future__ import annotations
 

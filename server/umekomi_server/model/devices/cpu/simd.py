@@ -116,8 +116,10 @@ def matmul_tile(_: Any, left: Any, steps: Any, rows: Any, right: Any, depth: Any
         lefts, rights = (context.make_array(signature.args[at])(context, builder, values[at]).data for at in (0, 3))
         (row_step, cell_step), count = cgutils.unpack_tuple(builder, values[1]), values[2]
         number, last = count.type, builder.sub(count, count.type(1))
-        own = [builder.select(builder.icmp_signed("<", number(row), count), number(row), last) for row in range(ROWS)]
-        starts = [builder.gep(lefts, [builder.mul(row, row_step)]) for row in own]
+        row_numbers = [
+            builder.select(builder.icmp_signed("<", number(row), count), number(row), last) for row in range(ROWS)
+        ]
+        starts = [builder.gep(lefts, [builder.mul(row, row_step)]) for row in row_numbers]
         sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in starts]
         with cgutils.for_range(builder, values[4]) as loop:
             vector = _read(builder, builder.gep(rights, [builder.mul(loop.index, number(LANES))]), _FLOATS)
@@ -143,9 +145,9 @@ def _multiply_add_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     results = []
     for first in (0, 16):
         register = ir.VectorType(ir.IntType(32), 16)(list(range(first, first + 16)))
-        own, *factors = (builder.shuffle_vector(x, x, register) for x in (sums, a, b))
+        half_sums, *factors = (builder.shuffle_vector(x, x, register) for x in (sums, a, b))
         factors = [builder.bitcast(x, ir.VectorType(ir.IntType(32), 16)) for x in factors]
-        results.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", own.type, [own, *factors]))
+        results.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", half_sums.type, [half_sums, *factors]))
     return builder.shuffle_vector(*results, _INTS(list(range(LANES))))
 
 
