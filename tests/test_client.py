@@ -15,6 +15,7 @@ from support.corpus import SENTENCES, distinct
 from support.processes import free_port, wait_for
 from support.reference import assert_same
 from umekomi import AsyncBertClient, BertClient, CallTimeoutError, InputError, UnreachableError
+from umekomi_server.outputs import OUTPUTS
 
 MANY = distinct(700)
 
@@ -137,6 +138,7 @@ import json, os, resource, sys, threading
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from umekomi import BertClient, UnreachableError
+from umekomi_server.outputs import OUTPUTS
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 client, texts, together = BertClient(sys.argv[1]), json.load(sys.stdin), threading.Barrier(100, timeout=120)
@@ -208,6 +210,7 @@ def test_a_bad_address_is_refused_without_showing_its_key(address):
         ("umekomi_server.serving.front", "torch transformers tokenizers"),
         ("umekomi_server.processes.tokenizer_worker", "torch transformers umekomi_server.model.engine"),
         ("umekomi_server.model.engine", "transformers zmq umekomi_server.text"),
+        (", ".join(name.partition(":")[0] for name in OUTPUTS.values()), "torch tokenizers"),
         ("umekomi_shared.messages", "umekomi umekomi_server"),
     ],
 )

@@ -12,7 +12,12 @@ FILES = {
     for top in ("client", "server", "shared")
     for file in (ROOT / top).rglob("*.py")
 }
-ABOVE_THE_WORK = ("zmq", "socket", "umekomi.", *(f"umekomi_server.{name}" for name in ("serving", "gateways")))
+ABOVE_THE_WORK = (
+    "zmq",
+    "socket",
+    "umekomi.",
+    *(f"umekomi_server.{name}" for name in ("serving", "processes", "gateways")),
+)
 
 
 def imported_by(module):
@@ -31,6 +36,13 @@ def imported_by(module):
     [
         ("umekomi_shared.", ("umekomi.", "umekomi_server")),
         ("umekomi.", ("umekomi_server", "torch")),
+        ("umekomi_server.", ("umekomi.cli",)),
+        (
+            "umekomi_server.spec.",
+            (*ABOVE_THE_WORK, "umekomi_server.outputs", "umekomi_server.text", "umekomi_server.model"),
+        ),
+        ("umekomi_server.outputs.", ABOVE_THE_WORK),
+        ("umekomi_server.processes.", ("umekomi_server.serving", "umekomi_server.gateways")),
         ("umekomi_server.text.", (*ABOVE_THE_WORK, "umekomi_server.model", "torch")),
         ("umekomi_server.model.", (*ABOVE_THE_WORK, "umekomi_server.text")),
         ("umekomi_server.serving.", ("umekomi_server.gateways", "umekomi_server.training", "umekomi_server.corpus")),
