@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -157,14 +158,15 @@ def _reader(annotation: Any) -> Callable[[Any], Any] | None:
     if hasattr(annotation, "_fields"):
         readers = enumerate(map(_reader, typing.get_type_hints(annotation).values()))
         nested = [(at, read) for at, read in readers if read]
+        make = functools.partial(tuple.__new__, annotation)  # It is `annotation._make`, but runs no Python code.
 
         def read_fields(fields: Any) -> Any:
             values = list(fields)
             for at, read in nested:
                 values[at] = read(values[at])
-            return annotation._make(values)
+            return make(values)
 
-        return read_fields if nested else annotation._make
+        return read_fields if nested else make
     origin = typing.get_origin(annotation)
     if origin not in (Sequence, types.UnionType) or not (inner := _reader(typing.get_args(annotation)[0])):
         return None

@@ -64,8 +64,8 @@ class Front:
 
     def _step(self) -> None:
         """One turn of the loop. A request passes through these in order, though over several turns."""
-        now = self._wait()
-        for client, frame in self._socket.receive(_READS_PER_STEP):
+        may_have_requests, now = self._wait(), time.monotonic()
+        for client, frame in self._socket.receive(_READS_PER_STEP) if may_have_requests else ():
             if status_request := self._requests.handle(client, frame, self._state):
                 self._replies.send(client, ReplyKind.ANSWER, status_request.id, self.status())
         if now >= self._next_tick:
@@ -78,11 +78,12 @@ class Front:
         while self._outbox.departed:
             self._requests.drop_client(self._outbox.departed.pop())
 
-    def _wait(self) -> float:
-        """Sleep until a client or a worker has sent something, take in what the workers sent, and return the time."""
+    def _wait(self) -> bool:
+        """Sleep until something comes, and take in what the workers sent. Return whether clients may have sent any."""
         # ZeroMQ's descriptor signals only changes. It stays silent about messages that are already waiting, and about
         # a slow client that has room for replies again.
-        if self._socket.has_input or (self._busy_polls and time.monotonic() < self._busy_poll_until):
+        may_have_requests = self._socket.has_input
+        if may_have_requests or (self._busy_polls and time.monotonic() < self._busy_poll_until):
             timeout = 0.0
         else:
             timeout = _OUTBOX_RETRY_SECONDS if self._outbox.has_backlog else _TICK_SECONDS
@@ -90,13 +91,14 @@ class Front:
         for key, mask in ready:
             if isinstance(key.data, Worker):
                 self._supervisor.read(key.data, mask)
-            elif key.data is not None:
+            elif key.data is self._socket:
+                may_have_requests = True
+            else:
                 key.data.answer()  # the authenticator
         self._handle_worker_events()
-        now = time.monotonic()
         if ready and self._busy_polls and self._admission.held_bytes < _BUSY_POLL_MAX_BYTES:
-            self._busy_poll_until = now + BUSY_POLL_SECONDS
-        return now
+            self._busy_poll_until = time.monotonic() + BUSY_POLL_SECONDS
+        return may_have_requests
 
     def _handle_worker_events(self) -> None:
         events = self._supervisor.events
@@ -137,7 +139,7 @@ class Front:
                 self._drain()
 
     def _start(self) -> None:
-        self._selector.register(self._socket.router.fileno(), selectors.EVENT_READ)
+        self._selector.register(self._socket.router.fileno(), selectors.EVENT_READ, self._socket)
         if authenticator := self._socket.authenticator:
             authenticator.answer()
             self._selector.register(authenticator.socket.fileno(), selectors.EVENT_READ, authenticator)

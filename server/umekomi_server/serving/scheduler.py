@@ -26,18 +26,9 @@ class Scheduler:
         self._bulk_texts: FairQueue[Task] = FairQueue()
         self._pieces: FairQueue[Task] = FairQueue()
         self._finished: list[PendingChunk] = []
-        self._unfinished_cost = [0, 0]  # by stage
+        self.unfinished_bytes = 0  # of the texts that are waiting for a tokenizer, or are with one
+        self.unfinished_tokens = 0  # of the pieces that are waiting for a model, or are with one
         self.last_small_request_at = -math.inf
-
-    @property
-    def unfinished_bytes(self) -> int:
-        """Of the texts that are waiting for a tokenizer, or are with one."""
-        return self._unfinished_cost[Stage.TOKENIZER]
-
-    @property
-    def unfinished_tokens(self) -> int:
-        """Of the pieces that are waiting for a model, or are with one."""
-        return self._unfinished_cost[Stage.MODEL]
 
     def add(self, chunk: PendingChunk, texts: bytes) -> None:
         chunk.is_small = len(texts) <= SMALL_CHUNK_BYTES
@@ -138,8 +129,14 @@ class Scheduler:
 
     def _add_task(self, task: Task, at_front: bool = False) -> None:
         task.chunk.tasks.append(task)
-        self._unfinished_cost[task.stage] += task.cost
+        self._count_unfinished(task, task.cost)
         self._enqueue(task, at_front)
+
+    def _count_unfinished(self, task: Task, change: int) -> None:
+        if task.stage is Stage.MODEL:
+            self.unfinished_tokens += change
+        else:
+            self.unfinished_bytes += change
 
     def _enqueue(self, task: Task, at_front: bool) -> None:
         chunk = task.chunk
@@ -169,7 +166,7 @@ class Scheduler:
         if task.is_done:
             return False
         task.is_done, task.payload = True, b""
-        self._unfinished_cost[task.stage] -= task.cost
+        self._count_unfinished(task, -task.cost)
         return True
 
     def _finish(self, chunk: PendingChunk) -> None:
