@@ -89,14 +89,15 @@ class Plan:
         return b"" if details is None else msgpack.packb(details)
 
     def count_rows(self, tokens: np.ndarray) -> int:
-        """How many rows the tokens give, before those of each text's windows are merged."""
-        return int(np.count_nonzero(tokens & WINDOW_START))
+        """How many rows the tokens give. A plan must say this unless it has `one_row_per_text`."""
+        raise NotImplementedError
 
     def _as_chunk(
         self, tokenizer: Tokenizer, texts: list[bytes], details: list[Any] | None, piece_tokens: int
     ) -> TokenizedChunk:
         tokens, packed_details = as_array(b"".join(texts)), self.pack_details(details)
-        rows = self.count_rows(tokens)
+        windows = int(np.count_nonzero(tokens & WINDOW_START))
+        rows = windows if self.one_row_per_text else self.count_rows(tokens)  # Windows are merged only later.
         check_reply_size(self.reply_bytes(rows) + len(packed_details), tokenizer.settings.max_reply_bytes)
         return TokenizedChunk(
             pieces=cut_into_pieces(texts, piece_tokens, self.merges_windows) if self.layers else [],
@@ -104,7 +105,7 @@ class Plan:
             row_count=rows,
             token_count=len(tokens),
             unknown_count=int(np.count_nonzero(tokens & ID_MASK == tokenizer.unknown_id)),
-            window_count=int(np.count_nonzero(tokens & WINDOW_START)),
+            window_count=windows,
         )
 
     # In a model worker.
