@@ -2,6 +2,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from bert_serving.client import BertClient as BertServingClient
 from gensim.models import KeyedVectors
 
 from support.checkpoints import WORDS
@@ -99,3 +100,16 @@ def test_a_given_word_that_is_partly_unknown_is_left_out_whole(table, client):
     first, second = client.encode_words([["猫"], ["鸚鵡 York", "犬"]], is_tokenized=True)
     assert second.words == ["犬"]
     np.testing.assert_array_equal([*first.vectors, *second.vectors], table[["猫", "犬"]])
+
+
+@pytest.mark.parametrize("texts", [["猫と", "鸚鵡と犬と猫"], ["猫と", "鸚鵡"]])
+def test_bert_serving_client_gets_each_texts_own_word_vectors(table, tmp_path, texts):
+    table.save_word2vec_format(tmp_path / "words.vec")
+    settings = {"segmenter": "mecab-ipadic", "pooling_strategy": "NONE", "bert_serving_ports": "0,0"}
+    with Server(tmp_path / "words.vec", **settings) as server:
+        port, port_out = server.bert_serving_ports
+        with BertServingClient(port=port, port_out=port_out, timeout=60_000) as client:
+            arrays, tokens = client.encode(texts, show_tokens=True)
+    assert tokens == [list(text.replace("鸚鵡", "")) for text in texts]
+    for array, words in zip(arrays, tokens):
+        assert_same([array], [[table[word] for word in words] + [np.zeros(12)] * (len(array) - len(words))])

@@ -112,8 +112,9 @@ def _read_vectors(answer: Answer) -> Any:
 
 
 def _read_with_tokens(answer: Answer) -> list[tuple[np.ndarray, tuple[str, ...]]]:
-    array, tokens = answer.array, answer.details
-    return list(zip(array if len(array) == len(tokens) else _split(array, map(len, tokens)), tokens))
+    tokens = [names for names, _ in answer.details]
+    is_by_token = any(by_token for _, by_token in answer.details)
+    return list(zip(_split(answer.array, map(len, tokens)) if is_by_token else answer.array, tokens))
 
 
 def _read_one_vector_each(answer: Answer) -> np.ndarray:

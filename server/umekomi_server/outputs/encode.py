@@ -8,7 +8,7 @@ from umekomi_server.outputs.plan import EncodedTexts, Plan
 from umekomi_server.outputs.pooled import PooledPlan
 from umekomi_server.outputs.tokens import TokensPlan
 from umekomi_server.spec.model_spec import ModelSpec, with_pooling
-from umekomi_server.spec.tokens import ID_MASK, as_array
+from umekomi_server.spec.tokens import ID_MASK, NOT_POOLED, as_array
 from umekomi_shared.options import Options
 from umekomi_shared.texts import Text
 
@@ -28,8 +28,14 @@ def plan_encode_with_tokens(spec: ModelSpec, options: Options) -> Plan:
 
 class _WithTokenNames(Plan):
     def encode_texts(self, tokenizer: Tokenizer, texts: list[Text]) -> EncodedTexts:
-        tokens = tokenizer.encode(texts, self.text_options)
-        return EncodedTexts(tokens, [tokenizer.names_of((as_array(text) & ID_MASK).tolist()) for text in tokens])
+        """A text's details are its tokens' names, and whether it has a row for each of them."""
+        encoded, by_token = tokenizer.encode(texts, self.text_options), not self.one_row_per_text
+        details = []
+        for tokens in map(as_array, encoded):
+            # Word vectors have no rows for special tokens and unknown words.
+            named = tokens[tokens & NOT_POOLED == 0] if by_token else tokens
+            details.append((tokenizer.names_of((named & ID_MASK).tolist()), by_token))
+        return EncodedTexts(encoded, details)
 
 
 class _NamedTokensPlan(_WithTokenNames, TokensPlan):
