@@ -84,6 +84,7 @@ def test_nothing_is_overwritten_unasked_and_errors_name_the_row(umekomi, tmp_pat
     assert "--overwrite" in umekomi("encode in.csv -o out.npy", code=1).stderr
     said = umekomi("encode - -o out.npy --overwrite --overflow error", 1, "猫\n\n" * 200 + "犬 " * 99).stderr
     assert "standard input: row 401 has 101 tokens" in said
+    assert "row 401 has 101 tokens" in umekomi("similarity - --overflow error", 1, "猫\n\n" * 200 + "犬 " * 99).stderr
     assert (tmp_path / "out.npy").read_text() == "precious"
     assert "no ids" in umekomi("encode in.csv -o ids.npy --id-column id", code=1).stderr
     assert "no classification head" in umekomi("classify in.csv", code=1).stderr

@@ -103,7 +103,11 @@ def _run_rows(
         except UmekomiError as error:
             if error.index is None:
                 raise
-            raise type(error)(f"{name}: row {waiting[error.index - answered][0]} {error.reason}") from None
+            # `similarity` encodes the whole file before it takes the first of these texts.
+            number, _ = (
+                waiting[error.index - answered] if waiting else next(itertools.islice(source, error.index, None))
+            )
+            raise type(error)(f"{name}: row {number} {error.reason}") from None
 
 
 def _operation(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], rows: Snapshot) -> Operation:
