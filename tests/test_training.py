@@ -195,3 +195,9 @@ def test_neither_a_second_run_nor_a_folder_that_appears_costs_a_model(tiny, trai
     assert os.listdir(tmp_path / "out") == ["notes.txt"]
     with Embedder(str(stop.value).rpartition(" is in ")[2]) as served:
         assert served.status()["labels"] == ["NA", "良い"]
+
+
+def test_a_learning_rate_of_zero_is_not_taken_for_the_default(tiny, train, tmp_path):
+    train(tiny.folder, reviews(40, seed=0), "--learning-rate", "0", "--epochs", "1")
+    trained = transformers.AutoModel.from_pretrained(tmp_path / "out").encoder.state_dict()
+    assert all(weight.equal(trained[name]) for name, weight in tiny.model.encoder.state_dict().items())

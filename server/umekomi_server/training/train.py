@@ -58,7 +58,8 @@ def train(arguments: argparse.Namespace, model_settings: dict[str, Any], setting
         learner = Learner(embedder.pipeline.files, labels, depth, frozen, embedder.engine.model.device.torch_device)
         parts = [Features(part, labels, embedder, frozen, Path(scratch)) for part in (training, validation)]
         learner.skip_frozen_layers(parts[0])
-        rate = settings.learning_rate or {0: 2e-3, 1: 4e-4}.get(depth - frozen, 5e-5)
+        usual_rate = {0: 2e-3, 1: 4e-4}.get(depth - frozen, 5e-5)
+        rate = usual_rate if settings.learning_rate is None else settings.learning_rate
         epoch, scores = _fit(learner, parts[0], parts[1], settings, rate)
         unfinished = Path(scratch, "model")
         _save(learner, embedder, unfinished)
