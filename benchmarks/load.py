@@ -22,7 +22,7 @@ def stream_for(barrier, address, duration, options):
     with BertClient(address) as client:
         client.status()
         barrier.wait()
-        batches = client.batches(methods.stream(itertools.cycle(workloads.texts("short")), **options))
+        batches = client.chunk_results(methods.stream(itertools.cycle(workloads.texts("short")), **options))
         next(batches)
         began, count = time.perf_counter(), 0
         while time.perf_counter() < began + duration:

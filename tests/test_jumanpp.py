@@ -62,7 +62,11 @@ def test_no_character_is_lost_or_moved_to_another_text(segmenter, texts):
 def test_long_texts_and_long_runs_come_back_whole_in_little_memory(segmenter, unit):
     assert "".join(segmenter.words([unit * 3000])[0]) == unit * 3000
     assert segmenter.restarts == 0
-    assert psutil.Process(segmenter._child.pid).memory_info().data < 1 << 30
+    assert max(child.memory_info().data for child in jumanpp_processes()) < 1 << 30
+
+
+def jumanpp_processes():
+    return {child for child in psutil.Process().children() if "jumanpp" in " ".join(child.cmdline())}
 
 
 def test_long_text_is_cut_at_sentence_ends(segmenter):
@@ -85,8 +89,10 @@ def test_a_line_that_breaks_it_fails_with_its_index_and_shifts_no_answer(fault):
 
 def test_a_killed_child_is_replaced_and_its_work_done_again(jumanpp):
     with contextlib.closing(Jumanpp(jumanpp, 30)) as child:
+        others = jumanpp_processes()
         before = child.words(SENTENCES)
-        child._child.kill()
+        (process,) = jumanpp_processes() - others
+        process.kill()
         assert child.words(SENTENCES) == before
         assert child.restarts == 1
 

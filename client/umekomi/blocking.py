@@ -42,7 +42,7 @@ class BlockingMethods:
 
     def stream(self, texts: Iterable[Any], **options: Any) -> Iterator[np.ndarray]:
         """The array of each text of any iterable, in order and in constant memory. The options are `encode`'s."""
-        return (row for rows in self.batches(methods.stream(texts, **options)) for row in rows)
+        return (row for rows in self.chunk_results(methods.stream(texts, **options)) for row in rows)
 
     def run(self, call: Call[T]) -> T:
         with Results(call) as results, contextlib.closing(self._answers(call)) as answers:
@@ -50,7 +50,7 @@ class BlockingMethods:
                 results.keep(answer)
             return results.finish()
 
-    def batches(self, call: Call[Any]) -> Iterator[Any]:
+    def chunk_results(self, call: Call[Any]) -> Iterator[Any]:
         """The results of each chunk of a call."""
         with Results(call) as results, contextlib.closing(self._answers(call)) as answers:
             for answer in answers:
@@ -108,7 +108,7 @@ class BertClient(BlockingMethods):
                     elif not running.done:
                         connection.wait(waiter)
         finally:
-            connection.users.discard(waiter)
+            connection.waiters.discard(waiter)
 
     def _pool(self) -> Pool:
         pid = os.getpid()

@@ -33,7 +33,7 @@ class Answer:
     reply: Reply
     frames: Sequence[Any]
     dtype: str
-    texts: int
+    text_count: int
 
     @property
     def array(self) -> np.ndarray:
@@ -43,8 +43,8 @@ class Answer:
 
     @cached_property
     def details(self) -> Any:
-        # Tuples are quicker to make than lists. Only a status, which has no texts, goes to the user as it is.
-        return msgpack.unpackb(self.reply.body, use_list=self.texts == 0) if self.reply.body else None
+        # Tuples unpack faster than lists. A status, which has no texts, reaches the user as it is, so it gets lists.
+        return msgpack.unpackb(self.reply.body, use_list=self.text_count == 0) if self.reply.body else None
 
 
 @dataclass
@@ -58,10 +58,10 @@ class Call(Generic[T]):
     is_stream: bool = False  # The texts are read and checked as they are needed, not beforehand.
     caller: str | None = None  # set by a gateway, so that each of its users gets a share
     kind: RequestKind = RequestKind.WORK
-    has_row_per_token: bool = False  # or per word. Its replies are large, so its chunks are made smaller.
+    has_row_per_token: bool = False  # A row for each token or word makes replies large, so chunks are smaller.
     is_one_query: bool = False  # The texts have one answer between them, so they must be in one chunk.
     others_start: int | None = None  # where the texts of `similarity`'s second argument begin
-    tokens: int = 0  # how many the server has read for this call so far
+    token_count: int = 0  # how many the server has read for this call so far
 
     @staticmethod
     def over(method: str, texts: Any, read: Callable[[Answer], Any], given: dict[str, Any], **fields: Any) -> Call[Any]:
@@ -92,7 +92,7 @@ class Call(Generic[T]):
         if not offset:
             yield Chunk(0, [])
 
-    def with_argument(self, error: UmekomiError) -> UmekomiError:
+    def locate_error(self, error: UmekomiError) -> UmekomiError:
         """Return the error with the name of the argument that held the text, and its index in that argument."""
         if self.others_start is None or error.index is None or error.index < self.others_start:
             return error
@@ -143,9 +143,9 @@ class Results(Generic[T]):
             self._bar.close()
 
     def read(self, answer: Answer) -> Any:
-        self._call.tokens += answer.reply.tokens
+        self._call.token_count += answer.reply.token_count
         if self._bar is not None:
-            self._bar.update(answer.texts)
+            self._bar.update(answer.text_count)
         return self._call.read(answer)
 
     def keep(self, answer: Answer) -> None:

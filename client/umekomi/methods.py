@@ -100,7 +100,7 @@ def status(timeout: float | None = None) -> Call[dict[str, Any]]:
 
 
 def documented_as(make_call: Callable[..., Any], method: Any) -> Any:
-    """Give a client's method the name, the text and the parameters that `help` should show."""
+    """Give a client's method the name, the docstring and the parameters that `help` should show."""
     self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     method.__signature__ = inspect.Signature([self_parameter, *inspect.signature(make_call).parameters.values()])
     method.__name__, method.__doc__ = make_call.__name__, make_call.__doc__

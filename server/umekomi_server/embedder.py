@@ -51,7 +51,7 @@ class Embedder(BlockingMethods):
                     (chunk,) = plan.tokenize(self.tokenizer, [texts], _PIECE_TOKENS)
                     frames = self.engine.run_chunk(plan, chunk.pieces)
             except UmekomiError as error:
-                raise call.with_argument(error.shifted(offset)) from None
+                raise call.locate_error(error.shifted(offset)) from None
             reply = Reply(ReplyKind.ANSWER, 0, self.fingerprint, chunk.details, chunk.token_count, plan.width)
             yield Answer(reply, frames, call.options.dtype, len(texts))
 

@@ -1,7 +1,8 @@
 """The one place that loads a model. A pipeline has two stages: a tokenizer, and an engine that runs the weights.
 
-The stages may live in different processes or on different machines. One is loaded first, and hands what the other needs
-over in its info. Their heavy imports are inside the methods, so that a process pays only for the stage that it loads.
+The stages may live in different processes or on different machines. The stage that is loaded first passes its
+`TokenizerInfo` or `ModelInfo` to the other. Heavy imports are inside the methods, so that a process pays only for the
+stage that it loads.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The server's settings. Each field is a flag of `serve`, an UMEKOMI_ variable and a keyword of `Server`."""
+"""The settings of `serve` and `train`. Each field is a flag and an UMEKOMI_ variable."""
 
 from __future__ import annotations
 

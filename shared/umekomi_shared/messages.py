@@ -44,7 +44,7 @@ class Reply(NamedTuple):
     id: int
     fingerprint: str = ""  # empty while the server is starting
     body: bytes = b""
-    tokens: int = 0  # how many the model read
+    token_count: int = 0  # of the chunk's texts, with their special tokens
     width: int = 0  # of the rows in the frames that follow
 
 

@@ -23,7 +23,7 @@ from umekomi.files.partial import check_writable, writing
 from umekomi.files.rows import Row
 from umekomi.files.snapshot import Snapshot
 from umekomi.files.tables import Column, Table, text_column
-from umekomi.files.writers import Columns, JsonLines, format_of
+from umekomi.files.writers import Columns, JsonLines, writer_for
 from umekomi_shared.option_flags import given_options
 from umekomi_shared.options import Options
 from umekomi_shared.results import as_json
@@ -39,10 +39,11 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         if output.exists() and Path(arguments.file).exists() and output.samefile(arguments.file):
             raise InputError(f"{output} is the input")
         check_writable(output, arguments.overwrite)
-        format = format_of(output, arguments.command == "encode", lambda: (number for number, _ in rows))
+        # The name is checked now, before the input is read. Only later does a writer ask for the numbers of `rows`.
+        writer = writer_for(output, arguments.command == "encode", lambda: (number for number, _ in rows))
     named = [("--pair-column", arguments.pair_column), ("--id-column", arguments.id_column)]
     columns = [text_column("--column", arguments.column), *(Column(flag, name) for flag, name in named if name)]
-    if method == "tokenize":  # The spans that it gives must count in the cell as the file has it.
+    if method == "tokenize":  # Its spans must be offsets into the cell as the file has it.
         columns = [column._replace(keeps_spaces=column.flag != "--id-column") for column in columns]
     with _on_disk(arguments.file) as path:
         file = InputFile.local(path, "standard input" if arguments.file == "-" else arguments.file)
@@ -57,7 +58,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         rows.digest.update(repr((arguments.command, Options.checked(method, options), named, fingerprint)).encode())
         operation = _operation(client, arguments, options, rows)
         if output:
-            with writing(output, format, rows.digest.hexdigest(), arguments.overwrite) as partial:
+            with writing(output, writer, rows.digest.hexdigest(), arguments.overwrite) as partial:
                 if partial.is_restarted:
                     _say("the input, options or model changed, so starting over")
                 elif partial.rows:
@@ -111,16 +112,16 @@ def _run_rows(
 
 
 def _operation(client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], rows: Snapshot) -> Operation:
-    def batches(make_call: Any, texts: Iterable[Any]) -> Iterator[Any]:
-        return filter(len, client.batches(make_call([], **options).streamed(texts)))
+    def results_of(make_call: Any, texts: Iterable[Any]) -> Iterator[Any]:
+        return filter(len, client.chunk_results(make_call([], **options).streamed(texts)))
 
     if arguments.command == "encode":
-        return lambda texts: ({"vector": vectors} for vectors in batches(methods.encode, texts))
+        return lambda texts: ({"vector": vectors} for vectors in results_of(methods.encode, texts))
     if arguments.command != "similarity":
-        return lambda texts: map(_as_columns, batches(getattr(methods, arguments.command), texts))
+        return lambda texts: map(_as_columns, results_of(getattr(methods, arguments.command), texts))
 
     def units(texts: Iterable[Any]) -> Iterator[np.ndarray]:
-        return batches(methods.unit_vectors, texts)
+        return results_of(methods.unit_vectors, texts)
 
     def within_rows(pairs: Iterable[Any]) -> Iterator[Columns]:
         firsts, seconds = itertools.tee(pairs)
@@ -158,8 +159,8 @@ def _on_disk(file: str) -> Iterator[Path]:
         yield path
 
 
-def _print(batch: Columns) -> None:
-    sys.stdout.buffer.write(JsonLines().encode(batch, is_first=False))
+def _print(columns: Columns) -> None:
+    sys.stdout.buffer.write(JsonLines().encode(columns, is_first=False))
 
 
 def _say(message: str) -> None:

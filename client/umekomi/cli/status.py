@@ -10,6 +10,7 @@ _ADVICE = {
     "front": "the front process; larger requests or a second server would help",
     None: "none; the server has room",
 }
+_TOTAL_NAMES = {"requests": "chunks"}  # as on the other lines
 
 
 def render(status: dict[str, Any]) -> str:
@@ -26,7 +27,9 @@ def render(status: dict[str, Any]) -> str:
         "busy": ", ".join(f"{stage} {share:.0%}" for stage, share in status["busy"].items()),
         "bottleneck": _ADVICE[status["bottleneck"]],
         "totals": ", ".join(
-            f"{count:,} {name.replace('_', ' ')}" for name, count in totals.items() if "seconds" not in name
+            f"{count:,} {_TOTAL_NAMES.get(name, name.replace('_', ' '))}"
+            for name, count in totals.items()
+            if "seconds" not in name
         ),
     }
     workers = [

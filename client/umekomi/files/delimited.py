@@ -44,7 +44,7 @@ class RowChecker:
 
     def __init__(self, header: list[str], delimiter: str, quotes: bool | None) -> None:
         self._delimiter = delimiter
-        self._trusts_quotes, self._trusts_rows = quotes is not None, quotes is True
+        self._skips_quote_check, self._skips_doubtful_signs = quotes is not None, quotes is True
         self._width = len(header)
         self._named_width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
         self._longest: Row = (0, [])
@@ -58,9 +58,9 @@ class RowChecker:
         length = len(row[1])
         if length > self._width and is_filled(row[1][self._width :]):
             raise self._too_long(row, self._width)
-        if self._trusts_rows:
+        if self._skips_doubtful_signs:
             return
-        if not self._trusts_quotes and (length < self._named_width or "\n" in "".join(row[1])):
+        if not self._skips_quote_check and (length < self._named_width or "\n" in "".join(row[1])):
             self._check_quotes(row)
         if length < self._named_width:
             self._check_continuation(row)
@@ -116,7 +116,7 @@ class RowChecker:
         if len(lines) > 1 and self._delimiter != "\t":
             # This file does quote its line breaks, so stop looking. Otherwise, among many texts with commas, one would
             # look like whole rows by chance.
-            self._trusts_quotes = True
+            self._skips_quote_check = True
 
     def _are_whole_rows(self, cells: list[str], lines: list[list[str]]) -> bool:
         """`lines` is what the row's `cells` would have been if quotes were mere text."""

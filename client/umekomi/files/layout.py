@@ -19,7 +19,7 @@ class Layout:
     sheet: str | None = None
     header_row: int | None = None
     no_header: bool = False
-    quotes: bool | None = None  # None follows quotes, unless they seem to swallow rows
+    quotes: bool | None = None  # None: honour quotes, but stop if they seem to swallow rows.
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from umekomi.files.lock import locked
-from umekomi.files.writers import Columns, Format
+from umekomi.files.writers import Columns, Writer
 from umekomi_shared.errors import InputError
 
 _SAVE_SECONDS = 1.0
@@ -29,11 +29,11 @@ def check_writable(output: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def writing(output: Path, format: Format, job: str, overwrite: bool) -> Iterator[PartialOutput]:
+def writing(output: Path, writer: Writer, job: str, overwrite: bool) -> Iterator[PartialOutput]:
     """The output appears, whole, when the block ends well. Until then no other run can touch any of its files."""
     with locked(output):
         check_writable(output, overwrite)  # Another run may have finished while this one read its input.
-        partial = PartialOutput(output, format, job)
+        partial = PartialOutput(output, writer, job)
         try:
             with contextlib.closing(partial):
                 yield partial
@@ -47,12 +47,12 @@ def writing(output: Path, format: Format, job: str, overwrite: bool) -> Iterator
 class PartialOutput:
     """OUT.partial holds the rows, and OUT.partial.json how many of them are safely on disk, and for what job."""
 
-    def __init__(self, output: Path, format: Format, job: str) -> None:
-        self._output, self._format = output, format
+    def __init__(self, output: Path, writer: Writer, job: str) -> None:
+        self._output, self._writer = output, writer
         self._path = output.with_name(output.name + ".partial")
         self._state_path = output.with_name(output.name + ".partial.json")
         self._stream = os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b")
-        self._state: dict[str, Any] = {"job": job, "rows": 0, "bytes": len(self._format.start), "shape": None}
+        self._state: dict[str, Any] = {"job": job, "rows": 0, "bytes": len(self._writer.start), "shape": None}
         self.is_restarted = False
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(self._state_path.read_bytes())
@@ -61,7 +61,7 @@ class PartialOutput:
                 self._state = saved
         self._save()  # This comes first, so that a crash can't leave an earlier job's state beside the new rows.
         self._stream.truncate(self._state["bytes"])
-        self._stream.write(self._format.start)
+        self._stream.write(self._writer.start)
         self._stream.seek(self._state["bytes"])
 
     @property
@@ -75,7 +75,7 @@ class PartialOutput:
     def publish(self, overwrite: bool) -> None:
         whole = self._path.with_name(self._path.name + ".whole")
         try:
-            finished = self._format.finish(self._path, whole, self.rows, self._state["shape"])
+            finished = self._writer.finish(self._path, whole, self.rows, self._state["shape"])
             if self._output.exists() and not overwrite:  # Other programs know nothing of the lock.
                 raise InputError(
                     f"{self._output} appeared during the job; move it away or pass --overwrite, "
@@ -90,8 +90,8 @@ class PartialOutput:
         self._path.unlink(missing_ok=True)
         self._state_path.unlink()
 
-    def write(self, batch: Columns) -> None:
-        data, (*_, last) = self._format.encode(batch, not self.rows), batch.values()
+    def write(self, columns: Columns) -> None:
+        data, (*_, last) = self._writer.encode(columns, not self.rows), columns.values()
         self._stream.write(data)
         shape = (last.dtype.str, last.shape[1:]) if isinstance(last, np.ndarray) else None
         self._state = self._state | {

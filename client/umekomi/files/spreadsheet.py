@@ -29,8 +29,8 @@ class Csv:
     def __init__(self, row_numbers: Callable[[], Iterable[int]]) -> None:
         self._row_numbers = row_numbers
 
-    def encode(self, batch: dict[str, Any], is_first: bool) -> bytes:
-        columns = dict(self._flattened(batch))
+    def encode(self, results: dict[str, Any], is_first: bool) -> bytes:
+        columns = dict(self._flattened(results))
         if len(columns) > _MAX_COLUMNS:
             raise InputError(f"Excel can't open {len(columns):,} columns; {_ADVICE}")
         text = io.StringIO()
@@ -44,8 +44,8 @@ class Csv:
     def finish(self, partial: Path, copy_path: Path, rows: int, shape: Any) -> Path:
         return partial
 
-    def _flattened(self, batch: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        for name, column in batch.items():
+    def _flattened(self, results: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, column in results.items():
             if name == "scores":
                 yield from ((f"scores.{label}", [row[label] for row in column]) for label in column[0])
             elif name == "morphemes":

@@ -1,6 +1,6 @@
 """Output formats.
 
-`encode` turns a batch into bytes that can be appended to OUT.partial. `finish` gives the file that becomes OUT: that
+`encode` turns some rows into bytes that can be appended to OUT.partial. `finish` gives the file that becomes OUT: that
 same one, or a copy at the path `copy_path`.
 """
 
@@ -26,9 +26,9 @@ Columns = dict[str, Any]
 class JsonLines:
     start = b""
 
-    def encode(self, batch: Columns, is_first: bool) -> bytes:
-        names = [json.dumps(name) for name in batch]
-        rows = zip(*(map(_json, column) for column in batch.values()))
+    def encode(self, columns: Columns, is_first: bool) -> bytes:
+        names = [json.dumps(name) for name in columns]
+        rows = zip(*(map(_json, column) for column in columns.values()))
         lines = ("{" + ", ".join(f"{name}: {cell}" for name, cell in zip(names, row)) + "}\n" for row in rows)
         return "".join(lines).encode(errors="backslashreplace")
 
@@ -41,9 +41,9 @@ class Npy:
 
     start = bytes(128)
 
-    def encode(self, batch: Columns, is_first: bool) -> bytes:
-        *_, array = batch.values()
-        if "id" in batch or not isinstance(array, np.ndarray):
+    def encode(self, columns: Columns, is_first: bool) -> bytes:
+        *_, array = columns.values()
+        if "id" in columns or not isinstance(array, np.ndarray):
             raise InputError(
                 "a .npy file holds one array with rows of one length, and no ids; write .jsonl or .parquet"
             )
@@ -69,8 +69,8 @@ class Parquet:
     def __init__(self) -> None:
         self._arrow, self._parquet = import_extra("pyarrow", "Parquet"), import_extra("pyarrow.parquet", "Parquet")
 
-    def encode(self, batch: Columns, is_first: bool) -> bytes:
-        table = self._arrow.table({name: self._column(column) for name, column in batch.items()})
+    def encode(self, columns: Columns, is_first: bool) -> bytes:
+        table = self._arrow.table({name: self._column(column) for name, column in columns.items()})
         sink = self._arrow.BufferOutputStream()
         with self._arrow.ipc.new_stream(sink, table.schema) as stream:
             stream.write_table(table)
@@ -79,7 +79,7 @@ class Parquet:
     def finish(self, partial: Path, copy_path: Path, rows: int, shape: Any) -> Path:
         arrow = self._arrow
         schema = arrow.schema([])
-        for table in self._tables(partial):  # A batch whose lists are all empty doesn't show their type.
+        for table in self._tables(partial):  # A table whose lists are all empty doesn't show their type.
             schema = arrow.unify_schemas([schema, table.schema])
         tables = self._tables(partial)
         with copy_path.open("wb") as stream:
@@ -101,10 +101,10 @@ class Parquet:
         return self._arrow.array([list(cell) if getattr(cell, "ndim", 0) > 1 else cell for cell in column])
 
 
-Format = JsonLines | Npy | Parquet | Csv
+Writer = JsonLines | Npy | Parquet | Csv
 
 
-def format_of(path: Path, holds_vectors: bool, row_numbers: Callable[[], Iterable[int]]) -> Format:
+def writer_for(path: Path, holds_vectors: bool, row_numbers: Callable[[], Iterable[int]]) -> Writer:
     """`row_numbers` gives those of all the input's rows."""
     suffix = path.suffix.lower()
     formats: dict[str, type[JsonLines | Npy | Parquet]] = {".npy": Npy, ".jsonl": JsonLines, ".parquet": Parquet}

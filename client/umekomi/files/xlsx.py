@@ -17,15 +17,19 @@ _UNCALCULATED = NotText("a formula", "and no value was saved with it; open the f
 
 def xlsx_rows(file: InputFile, sheet: str | None) -> Rows:
     with file.open() as stream, reading_as("xlsx"):
-        filled = {page.title: page for page in _sheets(stream, False) if any(any(row) for row in page.values)}
+        filled = {
+            worksheet.title: worksheet
+            for worksheet in _sheets(stream, False)
+            if any(any(row) for row in worksheet.values)
+        }
         if (sheet is None and len(filled) > 1) or (sheet is not None and sheet not in filled):
             raise InputError(f"choose a sheet with --sheet: {', '.join(filled)}")
         if not filled:
             return
-        page = filled[sheet or next(iter(filled))]
+        worksheet = filled[sheet or next(iter(filled))]
         # openpyxl gives either formulas or their values. The second reading goes only as far as the last formula.
-        calculated = enumerate(_formula_results(file, page.title), 1)
-        for number, row in enumerate(page.rows, 1):
+        calculated = enumerate(_formula_results(file, worksheet.title), 1)
+        for number, row in enumerate(worksheet.rows, 1):
             cells = list(map(_as_displayed, row))
             if formulas := [at for at, cell in enumerate(row) if cell.data_type == "f"]:
                 results = next(results for reached, results in calculated if reached == number)
@@ -39,8 +43,8 @@ def _sheets(stream: Any, values_only: bool) -> list[Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions that it doesn't read
         book = openpyxl.load_workbook(stream, read_only=True, data_only=values_only)
-    for page in book.worksheets:
-        page.reset_dimensions()  # Some writers state too few rows.
+    for worksheet in book.worksheets:
+        worksheet.reset_dimensions()  # Some writers state too few rows.
     return book.worksheets
 
 
@@ -50,8 +54,8 @@ def _formula_results(file: InputFile, title: str) -> Iterator[list[Any]]:
         archive = zipfile.ZipFile(stream)
         # A program that can't calculate asks the spreadsheet to do so on opening the file.
         is_stale = "xl/workbook.xml" in archive.namelist() and b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
-        (page,) = (page for page in _sheets(stream, True) if page.title == title)
-        for row in page.rows:
+        (worksheet,) = (worksheet for worksheet in _sheets(stream, True) if worksheet.title == title)
+        for row in worksheet.rows:
             yield [_result(cell, is_stale) for cell in row]
 
 

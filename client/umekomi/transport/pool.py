@@ -49,7 +49,7 @@ class SharedConnection(Connection):
     """Once it is closed, or in the child of a fork, it does nothing, and its calls must move to another."""
 
     def __init__(self, server: RemoteServer) -> None:
-        self.users: set[Waiter] = set()
+        self.waiters: set[Waiter] = set()
         # The lock is re-entrant, because the garbage collector may close a stream, and so call `cancel`, at any point.
         self._lock, self._is_receiving = threading.RLock(), False
         self._listener: Waiter | None = None
@@ -153,19 +153,19 @@ class Pool:
         self.connections: list[SharedConnection] = []
 
     def join(self, waiter: Waiter) -> SharedConnection:
-        """Return the least used connection. The waiter is among its users until the caller removes it."""
+        """Return the least used connection. The waiter is among its waiters until the caller removes it."""
         with self._lock:
-            chosen = next((one for one in self.connections if not one.users and one.is_open), None)
+            chosen = next((one for one in self.connections if not one.waiters and one.is_open), None)
             if chosen is None:
                 self.connections = [one for one in self.connections if one.is_open]
                 if len(self.connections) < self._limit:
                     self.connections.append(SharedConnection(self._server))
-                chosen = min(self.connections, key=lambda one: len(one.users))
-            chosen.users.add(waiter)
+                chosen = min(self.connections, key=lambda one: len(one.waiters))
+            chosen.waiters.add(waiter)
             return chosen
 
     def close_idle(self) -> None:
         with self._lock:
             for connection in self.connections:
-                if not connection.users:
+                if not connection.waiters:
                     connection.close()

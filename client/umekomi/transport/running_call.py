@@ -54,7 +54,7 @@ class RunningCall:
         if self._has_reply:
             chunk, pending = self._in_flight.popleft()
             if pending.error:
-                raise self._call.with_argument(pending.error.shifted(chunk.offset))
+                raise self._call.locate_error(pending.error.shifted(chunk.offset))
             if pending.request.kind == RequestKind.PING:
                 return self.step()
             assert pending.reply

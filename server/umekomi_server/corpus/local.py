@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray._private import node, ray_constants
 
-# The second makes Ray listen on loopback alone, whatever its name says.
+# Despite its name, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 makes Ray listen only on loopback, on Linux too.
 _ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 

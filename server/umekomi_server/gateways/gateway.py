@@ -58,7 +58,7 @@ class Gateway:
             size += answer_bytes
             has_fixed_size_rows = not answer.reply.body  # Then the first answer shows the size of the whole reply.
             check_reply_size(
-                answer_bytes // (answer.texts or 1) * count if has_fixed_size_rows else size,
+                answer_bytes // (answer.text_count or 1) * count if has_fixed_size_rows else size,
                 self.settings.max_reply_bytes,
                 None,
             )

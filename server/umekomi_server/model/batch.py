@@ -58,7 +58,7 @@ class PackedBatch:
         (starts,) = (tokens & WINDOW_START).nonzero()
         lengths = np.concatenate([starts[1:], [count]]) - starts
         self.upload = upload
-        # These three are in the order given.
+        # These are in the caller's order, before any sorting by length.
         self.tokens, self.window_starts, self.window_lengths = tokens, starts, lengths
         self.window_rows = starts  # the row at which each window begins once they are sorted
         self._token_rows: np.ndarray | None = None  # the row of each token, if the windows were moved

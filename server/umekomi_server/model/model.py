@@ -10,7 +10,7 @@ from umekomi_server.model.encoder import Encoder
 
 class Model:
     def __init__(self, device: Device, encoder: Encoder, digest: bytes) -> None:
-        """`digest` is of all in the model's files that decides its vectors. It goes into the fingerprint."""
+        """`digest` is a hash of the weights and settings that decide the vectors. It goes into the fingerprint."""
         self.device, self.encoder, self.digest = device, encoder, digest
 
     def float32_encoder(self) -> Encoder:

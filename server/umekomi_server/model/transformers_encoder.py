@@ -27,8 +27,8 @@ def model_class_of(name: str, config: dict[str, Any], with_head: bool) -> tuple[
     if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise SetupError(f"{name} is of the type {kind}, which is not a BERT-like encoder; choose one that is")
     try:
-        settings = transformers.AutoConfig.for_model(**config)
-        return mapping[type(settings)], settings
+        model_config = transformers.AutoConfig.for_model(**config)
+        return mapping[type(model_config)], model_config
     except (KeyError, ValueError):
         raise SetupError(f"transformers can't build {name}, of the type {kind}; try a newer transformers") from None
 
@@ -40,12 +40,12 @@ def load_transformer(
 
     The checkpoint may lack only the modules named in `new`, which get random weights.
     """
-    model_class, settings = model_class_of(weights.origin, config, with_head)
+    model_class, model_config = model_class_of(weights.origin, config, with_head)
     is_replaced = ("classifier.",) if "classifier" in new else ()
     state = {name: tensor.clone() for name, tensor in weights.as_saved.items() if not name.startswith(is_replaced)}
     model, report = model_class.from_pretrained(
         None,
-        config=settings,
+        config=model_config,
         state_dict=state,
         dtype=torch.float32,
         output_loading_info=True,
@@ -57,7 +57,7 @@ def load_transformer(
     may_lack = new if with_head else ("pooler",)
     if missing := [name for name in absent if not set(name.split(".")) & set(may_lack)]:
         raise weights.missing_error(missing)
-    weights.refuse_unused(report["unexpected_keys"], settings.num_hidden_layers)
+    weights.refuse_unused(report["unexpected_keys"], model_config.num_hidden_layers)
     return model.eval(), getattr(model.base_model, "pooler", None) is not None and not absent
 
 

@@ -1,4 +1,4 @@
-"""The kinds of output. Each is a subclass of `Plan`, in a file of its own. None of them imports torch."""
+"""The kinds of output. Each has a subclass of `Plan`. None of them imports torch."""
 
 from __future__ import annotations
 

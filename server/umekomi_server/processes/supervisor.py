@@ -46,7 +46,7 @@ class WorkerState(enum.Enum):
 
 @dataclass(eq=False)
 class Worker:
-    """A place for one process, which outlasts the processes that fill it. Only the supervisor changes it."""
+    """A worker's state, which is kept across restarts of its process. Only the supervisor changes it."""
 
     role: Role
     state: WorkerState = WorkerState.DOWN

@@ -28,14 +28,14 @@ class Admission:
         chunk.uses_reserve = size <= self._max_bytes_for_reserve
         room = self._capacity * (_RESERVE_SHARE if chunk.uses_reserve else 1 - _RESERVE_SHARE)
         total = self._totals[chunk.uses_reserve]
-        if held := self._held_by_caller.get((chunk.client, chunk.caller, chunk.uses_reserve), 0):
+        if held := self._held_by_caller.get((chunk.client_id, chunk.caller, chunk.uses_reserve), 0):
             # One caller may fill a third of the room, and callers with work here may together fill two thirds.
             fits = held + size <= room / 3 and total + size <= room * 2 / 3
         else:
             # The rest is for each caller's first chunk. That may be of any size, or a large one could never get in.
             fits = total < room
         if fits:
-            self.open_chunks.setdefault(chunk.client, {})[chunk.id] = chunk
+            self.open_chunks.setdefault(chunk.client_id, {})[chunk.id] = chunk
             self._set_held_bytes(chunk, size)
         return fits
 
@@ -45,16 +45,16 @@ class Admission:
 
     def close(self, chunk: PendingChunk) -> None:
         """The chunk is answered or dropped. Its reply still takes memory until `release`."""
-        chunks = self.open_chunks[chunk.client]
+        chunks = self.open_chunks[chunk.client_id]
         del chunks[chunk.id]
         if not chunks:
-            del self.open_chunks[chunk.client]
+            del self.open_chunks[chunk.client_id]
 
     def release(self, chunk: PendingChunk) -> None:
         self._set_held_bytes(chunk, 0)
 
     def _set_held_bytes(self, chunk: PendingChunk, size: int) -> None:
-        caller, change = (chunk.client, chunk.caller, chunk.uses_reserve), size - chunk.held_bytes
+        caller, change = (chunk.client_id, chunk.caller, chunk.uses_reserve), size - chunk.held_bytes
         chunk.held_bytes = size
         self._totals[chunk.uses_reserve] += change
         if held := self._held_by_caller.pop(caller, 0) + change:

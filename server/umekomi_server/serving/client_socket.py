@@ -45,10 +45,10 @@ class ClientSocket:
         # Reading until there is no more is cheaper than asking `has_input` before each message.
         with contextlib.suppress(zmq.Again):
             for _ in range(max_messages if self.has_input else 0):
-                client, frame = receive(_NOBLOCK), receive(copy=False)
+                client_id, frame = receive(_NOBLOCK), receive(copy=False)
                 while frame.more and receive(copy=False).more:
                     pass
-                yield client, b"" if frame.more else frame.bytes
+                yield client_id, b"" if frame.more else frame.bytes
 
     def close(self) -> None:
         self.router.context.destroy(linger=2000)

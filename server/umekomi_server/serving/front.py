@@ -65,9 +65,9 @@ class Front:
     def _step(self) -> None:
         """One turn of the loop. A request passes through these in order, though over several turns."""
         may_have_requests, now = self._wait(), time.monotonic()
-        for client, frame in self._socket.receive(_READS_PER_STEP) if may_have_requests else ():
-            if status_request := self._requests.handle(client, frame, self._state):
-                self._replies.send(client, ReplyKind.ANSWER, status_request.id, self.status())
+        for client_id, frame in self._socket.receive(_READS_PER_STEP) if may_have_requests else ():
+            if status_request := self._requests.handle(client_id, frame, self._state):
+                self._replies.send(client_id, ReplyKind.ANSWER, status_request.id, self.status())
         if now >= self._next_tick:
             self._tick(now)
         self._deployment.dispatch()
@@ -79,7 +79,7 @@ class Front:
             self._requests.drop_client(self._outbox.departed.pop())
 
     def _wait(self) -> bool:
-        """Sleep until something comes, and take in what the workers sent. Return whether clients may have sent any."""
+        """Sleep until a socket is ready, and handle the workers' messages. Return whether a request may be waiting."""
         # ZeroMQ's descriptor signals only changes. It stays silent about messages that are already waiting, and about
         # a slow client that has room for replies again.
         may_have_requests = self._socket.has_input

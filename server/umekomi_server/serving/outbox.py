@@ -54,24 +54,24 @@ class Outbox:
     def has_backlog(self) -> bool:
         return bool(self._backlogs or self._large_replies)
 
-    def is_backed_up(self, client: bytes) -> bool:
-        return client in self._backlogs or client in self._stalled_clients
+    def is_backed_up(self, client_id: bytes) -> bool:
+        return client_id in self._backlogs or client_id in self._stalled_clients
 
-    def send(self, client: bytes, frames: Sequence[bytes], chunk: PendingChunk | None = None) -> None:
-        if client in self._backlogs or not self._try_to_send(client, frames, chunk):
-            backlog = self._backlogs.setdefault(client, _Backlog())
+    def send(self, client_id: bytes, frames: Sequence[bytes], chunk: PendingChunk | None = None) -> None:
+        if client_id in self._backlogs or not self._try_to_send(client_id, frames, chunk):
+            backlog = self._backlogs.setdefault(client_id, _Backlog())
             # A reply that is not a chunk's may be dropped, because the client's next ping makes up for it.
             if chunk or len(backlog.replies) < _MAX_WAITING_REPLIES:
                 backlog.replies.append(_Unsent(frames, chunk))
 
     def flush(self) -> None:
-        for client, backlog in list(self._backlogs.items()):
-            while backlog.replies and self._try_to_send(client, *backlog.replies[0]):
+        for client_id, backlog in list(self._backlogs.items()):
+            while backlog.replies and self._try_to_send(client_id, *backlog.replies[0]):
                 backlog.replies.popleft()
                 backlog.last_sent_at = time.monotonic()
             # Giving up loses nothing. A laptop that wakes up later learns from its ping what to send again.
             if not backlog.replies or time.monotonic() - backlog.last_sent_at > _GIVE_UP_SECONDS:
-                del self._backlogs[client]
+                del self._backlogs[client_id]
                 for unsent in backlog.replies:
                     if unsent.chunk:
                         self._admission.release(unsent.chunk)
@@ -85,22 +85,21 @@ class Outbox:
                 continue
             self._large_replies.append(reply)
             if time.monotonic() - reply.queued_at > _GIVE_UP_SECONDS:
-                # It can't be taken back from ZeroMQ. So that it doesn't shut others out, it stops counting against the
-                # server's capacity, and its own client gets no more work in instead.
+                # ZeroMQ can't give it back. Stop counting it against the capacity, and refuse this client's new chunks.
                 self._admission.release(reply.chunk)
-                self._stalled_clients.add(reply.chunk.client)
+                self._stalled_clients.add(reply.chunk.client_id)
 
-    def _try_to_send(self, client: bytes, frames: Sequence[bytes], chunk: PendingChunk | None) -> bool:
+    def _try_to_send(self, client_id: bytes, frames: Sequence[bytes], chunk: PendingChunk | None) -> bool:
         """False if the client has no room for it now."""
         send = self._router.send
         try:
-            send(client, _MORE)
+            send(client_id, _MORE)
         except zmq.Again:
             return False
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
-            self.departed.add(client)
+            self.departed.add(client_id)
         else:
             if chunk and chunk.held_bytes > _LARGE_REPLY_BYTES and sum(map(len, frames)) > _LARGE_REPLY_BYTES:
                 parts = [zmq.Frame(frame, track=True, copy=False) for frame in frames]

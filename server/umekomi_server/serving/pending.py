@@ -19,7 +19,7 @@ class ChunkState(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class PendingChunk:
-    client: bytes  # the connection that the reply goes to
+    client_id: bytes  # ZeroMQ's id of the connection that the reply goes to
     id: int
     caller: str  # whose share of the server it counts against
     options: bytes
@@ -52,7 +52,7 @@ class Task:
     frame: int = 0  # the index of the chunk's frame that its result fills
     kind: ModelTaskKind = ModelTaskKind.WHOLE
     long_text: LongText | None = None  # that a PARTIAL task is a part of
-    is_done: bool = False  # or no longer wanted
+    is_done: bool = False  # Its result has come, or its chunk has ended.
     crashes: int = 0  # of the workers that had it
     crashed_at_text: int | None = None
 

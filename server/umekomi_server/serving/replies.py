@@ -34,20 +34,20 @@ class Replies:
                 width, frames = chunk.plan.width, chunk.frames
                 reply = Reply(ReplyKind.ANSWER, chunk.id, fingerprint, chunk.details, chunk.token_count, width)
             chunk.frames, chunk.details = [], b""
-            self._outbox.send(chunk.client, [pack(reply), *frames], chunk)
+            self._outbox.send(chunk.client_id, [pack(reply), *frames], chunk)
 
-    def send(self, client: bytes, kind: ReplyKind, id: int, content: Any = None) -> None:
+    def send(self, client_id: bytes, kind: ReplyKind, id: int, content: Any = None) -> None:
         """Send a reply that has no rows."""
         body = b"" if content is None else msgpack.packb(content, buf_size=4096)
-        self._outbox.send(client, [pack(Reply(kind, id, self._deployment.fingerprint, body))])
+        self._outbox.send(client_id, [pack(Reply(kind, id, self._deployment.fingerprint, body))])
 
-    def is_backed_up(self, client: bytes) -> bool:
+    def is_backed_up(self, client_id: bytes) -> bool:
         """Whether the client has stopped reading its replies."""
-        return self._outbox.is_backed_up(client)
+        return self._outbox.is_backed_up(client_id)
 
     def probe_waiting_clients(self, now: float) -> None:
         """ZeroMQ reveals that a client has left only when something is sent to it. Its work can then be dropped."""
-        for client, chunks in self._admission.open_chunks.items():
+        for client_id, chunks in self._admission.open_chunks.items():
             oldest = next(iter(chunks.values()))
-            if now - oldest.arrived_at > _PROBE_AFTER_SECONDS and not self.is_backed_up(client):
-                self.send(client, ReplyKind.PROBE, 0)
+            if now - oldest.arrived_at > _PROBE_AFTER_SECONDS and not self.is_backed_up(client_id):
+                self.send(client_id, ReplyKind.PROBE, 0)

@@ -37,7 +37,7 @@ class TokenizerPool(WorkerPool):
             if load.batches or not load.worker.is_ready:
                 continue
             is_reserved = load is first and bool(others)
-            if tasks := self._batch_for_reserved(others) if is_reserved else self._batch_for_other(others, now):
+            if tasks := self._batch_for_reserved(others) if is_reserved else self._batch_for_unreserved(others, now):
                 self._begin_batch(load, tasks, now)
                 texts = [TextTask(task.chunk.options, task.chunk.text_count, task.payload) for task in tasks]
                 messages.append((load.worker, TokenizeBatch(texts, piece_tokens, tasks[0].crashes > 0)))
@@ -52,7 +52,7 @@ class TokenizerPool(WorkerPool):
             return self._scheduler.take_texts(_BULK_BATCH_BYTES, small=False, max_chunk_bytes=_LONG_TEXT_BYTES)
         return tasks
 
-    def _batch_for_other(self, unreserved: list[WorkerLoad], now: float) -> list[Task]:
+    def _batch_for_unreserved(self, unreserved: list[WorkerLoad], now: float) -> list[Task]:
         take = self._scheduler.take_texts
         if not unreserved:  # There is only one tokenizer, so it must put small chunks first.
             return take(_SMALL_BATCH_BYTES, small=True) or take(_BULK_BATCH_BYTES, small=False)

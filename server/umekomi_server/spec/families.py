@@ -10,7 +10,7 @@ from umekomi_server.spec.files import ModelFiles
 from umekomi_shared.errors import SetupError
 
 TRAINING_RECORD = "umekomi.json"  # `train` writes this beside the weights, to record how the model reads text.
-TRAINING_RECORD_FORMAT = 2  # Format 1 has the same fields, but there LUKE's ids are those of transformers' conversion.
+TRAINING_RECORD_FORMAT = 2  # Format 1 differs only for LUKE, whose ids there lack fairseq's offset.
 
 
 @dataclass(frozen=True)

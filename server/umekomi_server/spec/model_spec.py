@@ -144,13 +144,13 @@ def _transformer_spec(files: ModelFiles, asked_length: int | None) -> ModelSpec:
     spec = ModelSpec(num_layers, config.get("dim") or config["hidden_size"], length)
     if modules or family.mean_of_last_layer or num_layers == 1:
         spec = replace(spec, layers=(-1,), **(modules._asdict() if modules else {}))
-    sentence_config = files.json("config_sentence_transformers.json") if is_sentence_folder else {}
-    spec = _with_prompts(spec, sentence_config, family, files.has_head)
+    library_config = files.json("config_sentence_transformers.json") if is_sentence_folder else {}
+    spec = _with_prompts(spec, library_config, family, files.has_head)
     if files.has_head:
         spec = _with_head(spec, config)
     if is_sentence_folder:
         lower_case = bool(files.sentence_config.get("do_lower_case"))
-        spec = replace(spec, dimensions=sentence_config.get("truncate_dim"), lower_case=lower_case)
+        spec = replace(spec, dimensions=library_config.get("truncate_dim"), lower_case=lower_case)
     return replace(spec, lower_case=files.json(TRAINING_RECORD).get("lower_case", spec.lower_case))
 
 
@@ -176,14 +176,14 @@ def _refuse_other_models(files: ModelFiles) -> None:
     raise SetupError(f"{files.name} {cause}")
 
 
-def _with_prompts(spec: ModelSpec, sentence_config: dict[str, Any], family: Family, has_head: bool) -> ModelSpec:
+def _with_prompts(spec: ModelSpec, library_config: dict[str, Any], family: Family, has_head: bool) -> ModelSpec:
     """Add the prompts that the folder states, and those of its family that it lacks."""
-    stated = sentence_config.get("prompts") or {}
+    stated = library_config.get("prompts") or {}
     if set(filter(None, stated.values())) - {prompt for _, prompt in family.prompts}:
         family = Family()  # It was trained further, with prompts of its own.
     prompts = dict.fromkeys(stated, "") | dict(family.prompts) | {name: text for name, text in stated.items() if text}
     # A classifier gets no default from its family, as it may have been trained without that prompt.
-    default = sentence_config.get("default_prompt_name") or (None if has_head else family.default_prompt_name)
+    default = library_config.get("default_prompt_name") or (None if has_head else family.default_prompt_name)
     return replace(spec, prompts=tuple(prompts.items()), default_prompt=prompts[default] if default else "")
 
 

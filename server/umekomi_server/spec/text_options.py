@@ -16,7 +16,7 @@ class PromptPooling(enum.Enum):
 
 class TextOptions(NamedTuple):
     prompt: str = ""
-    # Where `prompt` is only the default: the prompts that a text may begin with in its place, the longest first.
+    # The model's prompts, the longest first. A text that begins with one keeps it in place of the default `prompt`.
     known_prompts: tuple[str, ...] = ()
     is_tokenized: bool = False
     overflow: str = "window"

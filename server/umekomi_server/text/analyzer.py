@@ -116,7 +116,7 @@ class Analyzer:
         return Analysis(text, tokens, words, covering(spans, text), [])
 
     def _analyze_given(self, given: list[str]) -> Analysis:
-        """Analyse a text that was given as words. Its spans count in those words joined by spaces."""
+        """Analyse a text that was given as words. Its spans are offsets into those words joined by spaces."""
         words, spans, start = [], [], 0
         for typed, word in zip(given, self._given_words(given)):
             if self.subwords[word]:

@@ -1,4 +1,4 @@
-"""Splitting what a caller gave into a prompt and the text itself, without the white space around that."""
+"""Splitting a caller's input into a prompt and the stripped text."""
 
 from __future__ import annotations
 

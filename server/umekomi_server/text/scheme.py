@@ -51,13 +51,13 @@ def read_scheme(files: ModelFiles, spec: ModelSpec, asked: str) -> Scheme:
     tokenizer_class = config.get("tokenizer_class") or files.config.get("tokenizer_class")
     is_japanese_class = tokenizer_class == "BertJapaneseTokenizer" or "word_tokenizer_type" in config
     stated = config.get("word_tokenizer_type") if config.get("do_word_tokenize", True) else None
-    if pieces := sentencepiece_files.load(files, is_japanese_class, spec.lower_case):
-        is_segmented = vocabulary.is_of_segmented_text(pieces.entries, is_wordpiece=False)
+    if loaded := sentencepiece_files.load(files, is_japanese_class, spec.lower_case):
+        is_segmented = vocabulary.is_of_segmented_text(loaded.entries, is_wordpiece=False)
         segmenter = asked if asked != "auto" else _authors_segmenter(files, stated, is_segmented)
         normalization = _stated_normalization(config, stated)
         if segmenter != "none" and not is_japanese_class:
-            normalization = _normalization_before_segmenter(pieces.model)
-        scheme = Scheme(segmenter, normalization, pieces.model, pieces.entries, [pieces.digest])
+            normalization = _normalization_before_segmenter(loaded.model)
+        scheme = Scheme(segmenter, normalization, loaded.model, loaded.entries, [loaded.digest])
     else:
         scheme = _hf_scheme(files, spec, asked, stated, is_japanese_class)
     if not scheme.model.special_tokens.before:

@@ -40,7 +40,7 @@ SAMPLES = [
 
 class AnalyzedText(NamedTuple):
     tokens: bytes  # as `Tokenizer.encode` gives them
-    sides: list[Analysis]  # one, or two for a pair. They leave out the prompt, and their spans count in what was given.
+    sides: list[Analysis]  # one, or two for a pair. They leave out the prompt. Spans are offsets into the input.
 
 
 class _Sides(NamedTuple):
@@ -130,11 +130,11 @@ class Tokenizer:
         return built
 
     def _as_given(self, analysis: Analysis, given: Text, side: PromptedText, options: TextOptions) -> Analysis:
-        """Take the prompt's words out of an analysis, and make its spans count in the text as it was given."""
+        """Take the prompt's words out of an analysis, and make its spans offsets into the text as it was given."""
         _, tokens, words, spans, morphemes, has_blank_word = analysis
         if prefix := self._prefix(side.prompt, options.is_tokenized):
             length = len(prefix) if isinstance(prefix, str) else sum(len(word) + 1 for word in prefix)
-            prompt_tokens, text_tokens = self._window_builder(options, side.prompt).split_prompt(tokens)
+            prompt_tokens, text_tokens = self._window_builder(options, side.prompt).split_prompt_tokens(tokens)
             first = int(np.count_nonzero(prompt_tokens & WORD_START))
             tokens, words, morphemes = text_tokens.tobytes(), words[first:], morphemes[first:]
             spans = [(max(0, start - length), max(0, end - length)) for start, end in spans[first:]]

@@ -67,7 +67,7 @@ class WindowBuilder:
             return self._before + first + self._after
         if not self._pools_unknown_words:
             first, second = self._without_unknown_words(first), second and self._without_unknown_words(second)
-        prompt, body = self.split_prompt(first)
+        prompt, body = self.split_prompt_tokens(first)
         if second is None:
             windows = [self._window(prompt, part) for part in self._single(body, self._room - len(prompt))]
         else:
@@ -76,7 +76,7 @@ class WindowBuilder:
         windows[0][0] |= TEXT_START
         return np.concatenate(windows).tobytes()
 
-    def split_prompt(self, first: bytes) -> list[np.ndarray]:
+    def split_prompt_tokens(self, first: bytes) -> list[np.ndarray]:
         """Return the prompt's tokens and the text's. A word that runs from one into the other counts as text."""
         tokens = as_array(first)
         end = int(np.argmin(np.append(tokens[: len(self._prompt)] & ~NOT_POOLED == self._prompt[: len(tokens)], False)))

@@ -32,7 +32,7 @@ class Learner:
         self._frozen_output: Any = None
         if frozen:
             if layers is None:
-                raise SetupError(f"the layers of {files.name} can't be frozen apart; pass --train-layers all")
+                raise SetupError(f"the layers of {files.name} can't be frozen separately; pass --train-layers all")
             # DeBERTa's convolution belongs to its first layer, and ModernBERT's final norm to its last.
             attached = ["encoder.conv", *(["final_norm"] if frozen == depth else [])]
             self._skipped = [*layers[:frozen], *(modules[name] for name in attached if name in modules)]
@@ -62,7 +62,7 @@ class Learner:
                     self._frozen_output if rest is None else (self._frozen_output, *rest)
                 )
             if (self.logits(features, np.arange(1)) - expected).abs().max() > 0.05 * (1 + expected.abs().max()):
-                raise SetupError("this model's layers can't be frozen apart; pass --train-layers all")
+                raise SetupError("this model's layers can't be frozen separately; pass --train-layers all")
 
     def logits(self, features: Features, windows: np.ndarray) -> torch.Tensor:
         inputs, places = padded_inputs(features.tokens, features.starts[windows], features.lengths[windows], self.model)

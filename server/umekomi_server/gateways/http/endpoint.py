@@ -52,7 +52,7 @@ async def _answer(gateway: Gateway, request: Request, handler: Handler) -> Respo
         return await handler(body, lambda call: gateway.run(call, user), gateway.settings)
 
     work = asyncio.ensure_future(in_turn())
-    disconnected = asyncio.ensure_future(request.receive())  # After the body, the only message left says that.
+    disconnected = asyncio.ensure_future(request.receive())  # After the body, only http.disconnect can come.
     disconnected.add_done_callback(lambda _: work.cancel())
     try:
         return json_response(await work)

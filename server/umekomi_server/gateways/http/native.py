@@ -58,4 +58,4 @@ async def _call_method(name: str, body: Body, run: Run, settings: Settings) -> B
         raise LimitError.of_message(size, settings.max_message_bytes, None)
     if name == "similarity":
         check_reply_size(4 * count * len(as_list(body.get("others") or body["texts"])), settings.max_reply_bytes, None)
-    return {_RESULT_KEYS.get(name, "results"): as_json(await run(call), encode_array), "tokens": call.tokens}
+    return {_RESULT_KEYS.get(name, "results"): as_json(await run(call), encode_array), "tokens": call.token_count}

@@ -49,5 +49,5 @@ async def _embeddings(body: Body, run: Run, settings: Settings) -> Body:
             {"object": "embedding", "index": at, "embedding": encode_array(row)} for at, row in enumerate(vectors)
         ],
         "model": settings.model,
-        "usage": {"prompt_tokens": call.tokens, "total_tokens": call.tokens},
+        "usage": {"prompt_tokens": call.token_count, "total_tokens": call.token_count},
     }

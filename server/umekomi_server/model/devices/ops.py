@@ -1,6 +1,6 @@
 """The operations that every forward pass is written in. A device makes them fast by overriding some.
 
-Each method is called once, at loading, with a layer's weights. It returns the function that runs that layer.
+The method for a layer, such as `linear`, is called once, at loading, and returns the function that runs it.
 """
 
 from __future__ import annotations

@@ -76,8 +76,7 @@ class Jumanpp:
         unsent = memoryview("\n".join([*lines, ""]).encode())
         answers: list[bytes] = []
         rest = b""
-        # If this is interrupted, the child's unread answers would be taken for the next lines'. So it is kept only
-        # once all are read.
+        # `self._child` is unset until every answer is read, so an interruption can't leave stale answers behind.
         self._child = None
         try:
             poll = select.poll()

@@ -17,7 +17,7 @@ from umekomi_server.model.devices.ops import Activation, AddNorm, AttentionSpec,
 from umekomi_server.model.precision import Precision
 
 # oneDNN compiles code for each new shape, at a millisecond and a megabyte or two each. So batches are padded to few
-# sizes: up to the first number of tokens in each pair, to a multiple of the second.
+# sizes. Each pair is (up to this many tokens, pad to a multiple of this).
 _PADDING_STEPS = [(32, 2), (128, 8), (384, 16), (1024, 32), (2048, 64)]
 # Each activation as the arguments of oneDNN's fused "post-op".
 _POST_OPS: dict[Activation, tuple[str, list[float], str]] = {
@@ -54,11 +54,11 @@ class OneDnnOps(Ops):
     def add_norm(self, gain: Tensor, bias: Tensor, eps: float) -> AddNorm:
         if len(gain) % LANES:
             return super().add_norm(gain, bias, eps)
-        settings = self.to_device(gain).numpy(), self.to_device(bias).numpy(), eps
+        parameters = self.to_device(gain).numpy(), self.to_device(bias).numpy(), eps
 
         def apply(x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
             out = torch.empty_like(residual) if out is None else out
-            kernels.add_norm(as_numpy(x), residual.numpy(), *settings, out.numpy())
+            kernels.add_norm(as_numpy(x), residual.numpy(), *parameters, out.numpy())
             return out
 
         return apply

@@ -64,7 +64,7 @@ def _attention(
     tokens: tl.tensor, sliding_window: tl.tensor, scale: tl.tensor,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    # One program takes a tile of queries, whichever texts they belong to, so the grid depends only on the token count.
+    # One program takes a tile of queries, whichever windows they are in, so the grid depends only on the token count.
     row = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
     column = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
     in_batch = row < tokens
