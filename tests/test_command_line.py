@@ -93,13 +93,14 @@ def test_nothing_is_overwritten_unasked_and_errors_name_the_row(umekomi, tmp_pat
 
 @pytest.mark.parametrize("output", ["out.npy", "out.jsonl", "out.parquet"])
 def test_a_killed_job_goes_on_where_it_stopped_unless_something_changed(tiny, umekomi, tmp_path, output):
-    texts = distinct(700) * 30
+    texts = distinct(700) * 90  # enough that, on a busy machine, the job isn't over before it is interrupted
     (tmp_path / "in.txt").write_text("\n".join(texts), "utf-8")
     command, draft = f"encode in.txt -o {output} --pooling-layer 0 --dimensions 8", tmp_path / f"{output}.partial"
 
     def interrupt(how, flags=""):
         size = draft.stat().st_size if draft.exists() and not flags else 0
-        with subprocess.Popen([UMEKOMI, *f"{command} {flags}".split()], stderr=subprocess.PIPE, text=True) as job:
+        words = ["nice", "-n", "5", UMEKOMI, *f"{command} {flags}".split()]
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as job:
             wait_for(lambda: draft.exists() and draft.stat().st_size > size + 50_000)
             getattr(job, how)()
             assert not (tmp_path / output).exists()
@@ -115,7 +116,7 @@ def test_a_killed_job_goes_on_where_it_stopped_unless_something_changed(tiny, um
         frame = pd.read_parquet(output) if output == "out.parquet" else pd.read_json(output, lines=True)
         vectors = list(frame["vector"])
         assert list(frame["row"]) == list(range(1, len(texts) + 1))
-    assert_same(vectors, [tiny.expected(texts[:700], [0])[:, :8]] * 30)
+    assert_same(vectors, [tiny.expected(texts[:700], [0])[:, :8]] * 90)
 
 
 def test_status_shows_workers_queues_rates_and_the_bottleneck(umekomi, server):
