@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import pytest
 import transformers
@@ -13,6 +14,8 @@ from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES
 from umekomi.calls import Call
 from umekomi_server import Server
+from umekomi_server.outputs import planner
+from umekomi_server.spec.model_spec import ModelSpec
 
 GUIDE = (Path(__file__).parent.parent / "docs/architecture.md").read_text("utf-8")
 EXAMPLE = re.compile(r"```python\n# (\S+)\n(.*?)```\s+Add this to `(\w+)` in `(\S+)`.*?```text\n(.*?)```", re.DOTALL)
@@ -75,3 +78,5 @@ def test_a_new_device(follow_the_guide, tiny):
 def test_a_method_that_the_server_lacks_is_refused_with_those_that_it_has(client):
     with pytest.raises(ValueError, match="method is 'lengths'; it must be one of encode, "):
         client.run(Call.over("lengths", ["猫"], lambda answer: answer.array, {}))
+    with pytest.raises(ValueError, match="method is 'sparse'"):  # from a later client, with an option of its own
+        planner(ModelSpec(4, 8, 16))(msgpack.packb(("sparse", {"top": 3})))

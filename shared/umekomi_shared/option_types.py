@@ -27,7 +27,7 @@ class OptionType(Protocol):
 class Boolean:
     def check(self, name: str, value: Any) -> bool:
         if not isinstance(value, (bool, np.bool_)):
-            raise wrong_value(name, value, "True or False")
+            raise _wrong_value(name, value, "True or False")
         return bool(value)
 
     def flag(self) -> dict[str, Any]:
@@ -47,11 +47,11 @@ class Number:
         accepted, noun = (numbers.Integral, "a whole number") if self.kind is int else (numbers.Real, "a number")
         is_number = isinstance(value, accepted) and not isinstance(value, bool)
         if not is_number or not self.minimum <= value <= self.maximum:
-            raise wrong_value(name, value, f"{noun} from {self.minimum:,} to {self.maximum:,}")
+            raise _wrong_value(name, value, f"{noun} from {self.minimum:,} to {self.maximum:,}")
         return self.kind(value)
 
     def flag(self) -> dict[str, Any]:
-        return {"type": self.kind, "metavar": "N"}
+        return {"type": self.kind, "metavar": "N" if self.kind is int else "X"}
 
     def schema(self) -> dict[str, Any]:
         return {"type": "integer" if self.kind is int else "number", "minimum": self.minimum, "maximum": self.maximum}
@@ -89,7 +89,7 @@ class String:
             or len(value) > self.max_length
             or value != value.encode(errors="ignore").decode()
         ):
-            raise wrong_value(name, value, f"valid text of at most {self.max_length:,} characters")
+            raise _wrong_value(name, value, f"valid text of at most {self.max_length:,} characters")
         return str(value)
 
     def flag(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class Choice:
 
     def check(self, name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in self.choices:
-            raise wrong_value(name, value, "one of " + ", ".join(self.choices))
+            raise _wrong_value(name, value, "one of " + ", ".join(self.choices))
         return value
 
     def flag(self) -> dict[str, Any]:
@@ -137,6 +137,6 @@ class DtypeChoice(Choice):
         return super().check(name, np.dtype(value).name if isinstance(value, (type, np.dtype)) else value)
 
 
-def wrong_value(name: str, value: Any, wanted: str) -> InputError:
+def _wrong_value(name: str, value: Any, wanted: str) -> InputError:
     shown = ascii(value)[:60] if isinstance(value, (str, numbers.Number)) else f"a {type(value).__name__}"
     return InputError(f"{name} is {shown}; it must be {wanted}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from umekomi_shared.option_types import (
     OptionType,
     String,
     UpperCaseChoice,
-    wrong_value,
 )
 
 _STRATEGIES = ("REDUCE_MEAN", "REDUCE_MAX", "REDUCE_MEAN_MAX", "CLS_TOKEN", "SEP_TOKEN", "CLS_POOLED", "NONE")
@@ -99,15 +98,14 @@ class Options:
         return options
 
     @classmethod
-    def unpack(cls, packed: bytes) -> Options:
+    def unpack(cls, packed: bytes, methods: Iterable[str]) -> Options:
+        """`methods` are those that the server has."""
         try:
             method, given = msgpack.unpackb(packed)
             given = dict(given)
         except (ValueError, TypeError) as error:
             raise InputError("the request's options can't be read") from error
-        if not isinstance(method, str):
-            raise wrong_value("method", method, "the name of a method")
-        return cls.checked(method, given)
+        return cls.checked(Choice(*methods).check("method", method), given)
 
     @cached_property
     def packed(self) -> bytes:

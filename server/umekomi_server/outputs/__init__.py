@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from umekomi_server.outputs.plan import Plan
 from umekomi_server.spec.model_spec import ModelSpec
-from umekomi_shared.option_types import Choice
 from umekomi_shared.options import Options
 
 # For each method of a request: what makes its Plan from the model's spec and the request's options.
@@ -29,7 +28,7 @@ def planner(spec: ModelSpec) -> Callable[[bytes], Plan]:
 
     @functools.lru_cache(256)
     def plan_of(packed_options: bytes) -> Plan:
-        options = Options.unpack(packed_options)
-        return makers[Choice(*makers).check("method", options.method)](spec, options)
+        options = Options.unpack(packed_options, makers)
+        return makers[options.method](spec, options)
 
     return plan_of

@@ -121,9 +121,10 @@ class Deployment:
             self._accept(worker, message.info.digest == self._tokenizer_info.digest)
         elif isinstance(message, ModelReady):
             self._model_info = self._model_info or message.info
-            self._precisions[worker] = message.info.precision
-            self.models.on_ready(worker, message.info.pace)
             self._accept(worker, message.info.digest == self._model_info.digest)
+            if worker.is_ready:
+                self._precisions[worker] = message.info.precision
+                self.models.on_ready(worker, message.info.pace)
         self._add_tokenizers()
         self._send_setups()
 
