@@ -18,6 +18,10 @@ parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--precision", default="auto")
 parser.add_argument("--int8", action="store_true", help="in peers and accuracy, also run --precision int8")
 parser.add_argument("--peer", action="append", help="only these peers")
+parser.add_argument(
+    "--peer-precisions", nargs="+", default=[], choices=["bfloat16", "int8"], help="more exported peers"
+)
+parser.add_argument("--scale", type=float, default=1, help="in peers and accuracy, the share of the texts to use")
 parser.add_argument("--export-python", help="a Python with sentence-transformers[onnx,openvino]")
 parser.add_argument("--infinity", help="the infinity_emb command")
 parser.add_argument("--vectors", help="a real word2vec file, whose neighbours are compared with gensim's")

@@ -15,6 +15,7 @@ import httpx
 import numpy as np
 
 from benchmarks import workloads
+from benchmarks.accuracy import cosines
 from benchmarks.limit import matrix_products, mean_tokens
 from benchmarks.measuring import compare, gpu, latency, rate, seconds
 from benchmarks.text import bare_jumanpp
@@ -30,6 +31,10 @@ class SentenceTransformers:
         environment |= {"CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}  # Outside CI, OpenVINO reports its use.
         self.children = [subprocess.Popen(command, bufsize=1, env=environment, **pipes) for _ in range(processes)]
         self.sizes = sizes
+        if dtype == "int8":
+            print(
+                json.dumps(workloads.texts("short")[-64:] + workloads.texts("long")[-16:]), file=self.children[0].stdin
+            )
 
     def wait_until_ready(self):
         return all(child.stdout.readline() for child in self.children)
@@ -41,6 +46,11 @@ class SentenceTransformers:
 
     def latency(self, texts):
         return 1000 * self.seconds(texts, 0)
+
+    def vectors(self):
+        """Those of the texts that it was timed on."""
+        print(json.dumps([None, 0]), file=self.children[0].stdin)
+        return json.loads(self.children[0].stdout.readline())
 
     def close(self):
         for child in self.children:
@@ -99,17 +109,35 @@ def available(arguments, model):
     else:
         found[f"sentence-transformers, {fastest}"] = peer("torch", fastest, [8, 32, 128])
         for backend in ("onnx", "openvino") if arguments.export_python else ():
-            found[f"sentence-transformers, {backend}"] = peer(backend, fastest, [4, 16, 64], arguments.export_python)
+            for dtype in dict.fromkeys([fastest, *arguments.peer_precisions]):
+                if (backend, dtype) != ("onnx", "bfloat16"):  # ONNX Runtime has no bfloat16 on x86.
+                    found[f"{backend}, {dtype}"] = peer(backend, dtype, [4, 16, 64], arguments.export_python)
     if arguments.infinity:
-        found["Infinity"] = lambda: Infinity(model, arguments.infinity, fastest)
+        found[f"Infinity, {fastest}"] = lambda: Infinity(model, arguments.infinity, fastest)
     return {name: start for name, start in found.items() if any(word in name for word in arguments.peer or [""])}
+
+
+def precision_of(name):
+    return next((dtype for dtype in ("bfloat16", "float16", "int8") if dtype in name), "float32")
+
+
+def print_lowest_cosines(peers):
+    found = {name: peer.vectors() for name, peer in peers.items() if isinstance(peer, SentenceTransformers)}
+    exact = {}
+    for name in reversed([name for name in found if precision_of(name) == "float32"]):
+        exact |= found[name]
+    print("lowest cosine to float32, of the texts that were timed:")
+    for name, vectors in found.items():
+        if texts := [text for text in vectors if text in exact]:
+            lowest = cosines(*(np.array([some[text] for text in texts]) for some in (vectors, exact))).min()
+            print(f"  {name:<44}{lowest:>10.5f}   ({len(texts):,} texts)")
 
 
 def share_of(name):
     """A peer that is many times slower gets only one part in this many of each batch."""
     if gpu():
         return 2 if "processes" in name else 25
-    return 2 if name.endswith(("Infinity", "defaults")) else 1
+    return 2 if "Infinity" in name or "defaults" in name else 1
 
 
 def at_best_size(peer, texts, share, kind):
@@ -138,7 +166,7 @@ def run(arguments):
             ours[f"umekomi, {used}"] = functools.partial(client.encode, overflow="truncate")
             limits[f"{used} matrix products alone"] = matrix_products(model, client)
         for kind in arguments.texts:
-            batches = workloads.batches(kind, workloads.bulk_size(kind), arguments.rounds)
+            batches = workloads.batches(kind, round(workloads.bulk_size(kind) * arguments.scale), arguments.rounds)
             measures = {name: rate(encode) for name, encode in ours.items()}
             measures |= {name: at_best_size(peer, batches[0], share_of(name), kind) for name, peer in peers.items()}
             if arguments.model == "jumanpp":
@@ -146,8 +174,13 @@ def run(arguments):
             title = f"{kind} texts of {mean_tokens(client, batches[0]):.1f} tokens"
             medians = compare(title, measures | limits, batches)
             for name, limit in zip(ours, limits):
-                lead = f"{medians[name] / max(map(medians.get, peers)):.2f} times the fastest peer, " if peers else ""
-                print(f"  {name}: {lead}{medians[name] / medians[limit]:.0%} of the limit")
+                leads = [
+                    f"{medians[name] / max(medians[peer] for peer in peers if precision_of(peer) == dtype):.2f} times "
+                    f"the fastest peer in {dtype}"
+                    for dtype in dict.fromkeys(map(precision_of, peers))
+                ]
+                print(f"  {name}: {', '.join([*leads, f'{medians[name] / medians[limit]:.0%} of the limit'])}")
         measures = {name: latency(encode) for name, encode in ours.items()}
         measures |= {name: peer.latency for name, peer in peers.items() if "processes" not in name}
-        compare("one text", measures, workloads.batches("short", 200 if gpu() else 60, arguments.rounds), "ms")
+        compare("one text", measures, workloads.batches("short", 200 if gpu() else 20, arguments.rounds), "ms")
+        print_lowest_cosines(peers)
