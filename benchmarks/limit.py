@@ -4,16 +4,21 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import gpu, seconds
+from umekomi_server.model.precision import Precision
 from umekomi_server.spec.files import ModelFiles
 
 
 def product(shape, precision):
     """A product with weights of that shape, and an input for it."""
     weight, bias = torch.randn(shape) / 30, torch.zeros(shape[0])
-    if precision == "int8":
-        from umekomi_server.model.devices.cpu.int8 import int8_matmul
+    if precision.startswith("int"):
+        from umekomi_server.model.devices.cpu.integer import IntegerOps
 
-        return int8_matmul((1000 * weight).to(torch.int8), bias + 1), torch.randint(256, (1024, shape[1])).byte()
+        ops, x = IntegerOps(Precision(precision)), torch.randn(1024, shape[1])
+        linear = ops.linear(weight, bias)
+        with ops.calibrating():
+            linear(x)
+        return linear, x
     dtype = getattr(torch, precision)
     if gpu():
         return torch.nn.Linear(*shape[::-1], device="cuda", dtype=dtype), torch.randn(16_384, shape[1]).to(
@@ -31,7 +36,7 @@ def matrix_products(model, client):
     expanded = 2 * inner if config["model_type"] == "modernbert" else inner  # with the gate
     shapes = [(3 * width, width), (width, width), (expanded, width), (width, inner)]
     layer = [product(shape, precision) for shape in shapes]
-    rows, passes = len(layer[0][1]), 40 if gpu() else 4
+    rows, passes = len(layer[0][1]), 40 if gpu() else 1
 
     @torch.inference_mode()
     def forward():

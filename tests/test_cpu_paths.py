@@ -115,11 +115,11 @@ def test_the_kernels_are_right_on_a_cpu_with_no_wide_registers(tmp_path):
 def test_int8_is_near_transformers_and_the_same_in_any_company(tiny):
     texts = [*SENTENCES, *distinct(120), ""]
     with Embedder(tiny.folder, precision="int8", device="cpu") as embedder:
-        assert embedder.status()["precision"] == "int8 (oneDNN)"
+        assert embedder.status()["precision"] == "int8 (Numba)"
         alone, together = embedder.encode(texts[3]), embedder.encode(texts)
     cosines = reference.cosines(together, tiny.expected(texts))
     assert np.median(cosines) > 0.999 and cosines.min() > 0.995
-    assert reference.cosines([alone], [together[3]]) > 0.9999
+    np.testing.assert_array_equal(alone, together[3])
 
 
 @pytest.mark.parametrize("precision", [*PRECISIONS, pytest.param("int8", marks=has_vnni)])
@@ -132,8 +132,8 @@ def test_no_precision_hides_a_value_that_is_not_finite(tmp_path, precision, stra
     safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
     with Embedder(tmp_path, precision=precision, device="cpu", pooling_strategy=strategy) as embedder:
         expected = reference.pooled(reference.outputs(model, embedder.tokenize("毒").ids), strategy=strategy)
-        if precision == "int8" and not cpu.has_bfloat16():  # Its table is float32, which holds the value.
-            assert reference.cosines([embedder.encode("毒")], [expected]) > 0.995
+        if precision != "bfloat16":  # The table is float32, which holds the value.
+            assert reference.cosines([embedder.encode("毒")], [expected]) > (0.995 if precision == "int8" else 0.9999)
         else:
             reference.assert_same([embedder.encode("毒")], [expected])
         with pytest.raises(ServerError, match=r"texts\[1\] has a vector that is not finite"):
@@ -162,15 +162,29 @@ def test_a_forked_embedder_refuses_instead_of_hanging(embedder):
     assert child.exitcode == 0
 
 
-def test_int8_is_refused_for_a_model_that_it_was_not_made_for(tmp_path):
-    checkpoints.bert_folder(tmp_path, model_class=transformers.ModernBertModel, pad_token_id=0)
+def test_int8_is_refused_for_a_model_that_runs_through_transformers(tmp_path):
+    checkpoints.bert_folder(tmp_path, model_class=transformers.DebertaV2Model, pad_token_id=0)
     with pytest.raises(SetupError, match="int8 is for BERT"):
         Embedder(tmp_path, precision="int8")
 
 
-@pytest.mark.parametrize("kind", ["Bert", "XLMRoberta", "ModernBert", "DebertaV2"])
-def test_auto_is_float32_even_on_a_cpu_with_bfloat16(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize("precision", ["auto", pytest.param("int8", marks=has_vnni)])
+@pytest.mark.parametrize(("width", "heads"), [(128, 2), (78, 3)])
+@pytest.mark.parametrize("kind", ["Bert", "XLMRoberta", "ModernBert"])
+def test_every_packed_architecture_runs_in_integers_at_any_width(tmp_path, kind, width, heads, precision):
+    shape = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": 3 * width, "pad_token_id": 0}
+    model = checkpoints.bert_folder(tmp_path, model_class=getattr(transformers, f"{kind}Model"), **shape)
+    with Embedder(tmp_path, device="cpu", precision=precision) as embedder:
+        used = "int8" if precision == "int8" else "int16" if cpu.has_avx2() else "float32"
+        assert embedder.status()["precision"].startswith(used)
+        expected = [reference.pooled(reference.outputs(model, result.ids)) for result in embedder.tokenize(SENTENCES)]
+        assert reference.cosines(embedder.encode(SENTENCES), expected).min() > (0.995 if used == "int8" else 0.99999)
+
+
+@pytest.mark.parametrize(("kind", "has_avx2"), [("Bert", False), ("DebertaV2", True)])
+def test_auto_is_otherwise_float32_even_on_a_cpu_with_bfloat16(tmp_path, monkeypatch, kind, has_avx2):
     monkeypatch.setattr(cpu, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu, "has_avx2", lambda: has_avx2)
     checkpoints.bert_folder(tmp_path, model_class=getattr(transformers, f"{kind}Model"), pad_token_id=0)
     with Embedder(tmp_path, device="cpu") as embedder:
         assert embedder.status()["precision"].startswith("float32")

@@ -61,9 +61,10 @@ def test_a_new_architecture(follow_the_guide, tmp_path):
         tmp_path / "model", model_class=transformers.ElectraForPreTraining, embedding_size=64
     )
     with Server(tmp_path / "model", device="cpu") as server, server.client() as client:
-        assert client.status()["precision"] == "float32 (oneDNN)"
+        used = client.status()["precision"]
+        assert used.endswith(("(Numba)", "(oneDNN)"))
         outputs = [reference.outputs(model.electra, result.ids) for result in client.tokenize(SENTENCES)]
-        reference.assert_same(client.encode(SENTENCES), list(map(reference.pooled, outputs)))
+        reference.assert_accurate(client.encode(SENTENCES), list(map(reference.pooled, outputs)), used)
 
 
 def test_a_new_device(follow_the_guide, tiny):

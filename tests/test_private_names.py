@@ -15,8 +15,10 @@ import pytest
     [
         "torch:ops.mkldnn._linear_pointwise.default",
         "torch:ops.mkldnn._reorder_linear_weight",
-        "torch:ops.onednn.qlinear_pointwise.default",
-        "torch:ops.onednn.qlinear_prepack",
+        "torch:_C.__file__",
+        "numba.core.base:BaseContext.add_linking_libs",
+        "numba.core.base:BaseContext.call_internal_no_propagate",
+        "numba.core.caching:FunctionCache._index_key",
         "numba.core.caching:FunctionCache.flush",
         "numba.core.caching:FunctionCache.load_overload",
         "numba.core.caching:FunctionCache.save_overload",

@@ -17,8 +17,7 @@ from umekomi_server.settings import DEFAULT_MODEL
 
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 TEXTS = [*SENTENCES, "".join(SENTENCES)]
-# On a CPU, auto is float32.
-PRECISIONS = ["auto", "float32"] if torch.cuda.is_available() else ["auto", *["bfloat16"] * has_bfloat16()]
+PRECISIONS = ["auto", "float32"]
 
 
 def outputs_of(name, texts):
@@ -47,7 +46,7 @@ def test_multilingual_bert_with_every_pooling_alone_and_in_mixed_batches(precisi
             assert np.median(np.concatenate(list(pool.map(check, choices)))) >= 0.99995
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", PRECISIONS + ["bfloat16"] * (has_bfloat16() and not torch.cuda.is_available()))
 def test_the_default_model_gives_what_sentence_transformers_gives(precision):
     texts = [*SENTENCES, LONG, "", "New  York\nｶﾞｲﾄﾞ😀"]
     with Embedder(precision=precision) as embedder:
@@ -69,7 +68,7 @@ def test_the_default_model_scores_0_778_on_jsts():
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "answerdotai/ModernBERT-base"])
-@pytest.mark.parametrize("precision", [name for name in PRECISIONS if name != "bfloat16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_other_packed_architectures(name, precision):
     texts = [*SENTENCES, "The quick brown fox jumps over the lazy dog.", LONG * 2]
     outputs = outputs_of(name, texts)

@@ -48,7 +48,7 @@ class ModelSettings(_Checked):
     jumanpp: str = _setting("jumanpp", "the command that runs Juman++")
     device: str = _setting("auto", "cpu, or GPUs such as cuda:0,cuda:1; auto takes every GPU, else the CPU")
     precision: str = _setting(
-        "auto", "auto is float16 on a GPU and float32 on a CPU", choices=("auto", "float32", "bfloat16", "int8")
+        "auto", "auto is float16 on a GPU, and int16 on an x86 CPU", choices=("auto", "float32", "bfloat16", "int8")
     )
     pooling_layer: tuple[int, ...] | None = _setting(None, "the default layer or layers", type=int, nargs="+")
     pooling_strategy: str | None = _setting(None, "the default strategy")

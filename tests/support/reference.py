@@ -43,5 +43,5 @@ def assert_accurate(got, expected, precision, of_tokens=False):
     if precision.startswith("float32"):
         assert_same(got, expected)
     else:
-        least = 0.9999 if precision.startswith("float16") else 0.998 if of_tokens else 0.999
+        least = 0.9999 if precision.startswith(("float16", "int16")) else 0.998 if of_tokens else 0.999
         assert cosines(got, expected).min() >= least

@@ -10,6 +10,7 @@ class Precision(enum.Enum):
     FLOAT32 = "float32"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    INT16 = "int16"
     INT8 = "int8"
 
 
@@ -28,5 +29,6 @@ REQUIRED_COSINES = {
     Precision.FLOAT32: Cosines(0.999999, 0.99999),
     Precision.FLOAT16: Cosines(0.9999, 0.999),
     Precision.BFLOAT16: Cosines(0.999, 0.998),
+    Precision.INT16: Cosines(0.9999, 0.999),
     Precision.INT8: Cosines(0.995, 0.9),
 }

@@ -29,7 +29,6 @@ class Architecture(abc.ABC):
     pooler: Function | None = None
     classifier: Function | None = None
     heads_read_mean = False
-    supports_int8 = False
 
     @abc.abstractmethod
     def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:

@@ -18,8 +18,6 @@ from umekomi_shared.errors import SetupError
 
 
 class Bert(Architecture):
-    supports_int8 = True
-
     def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.hidden_dtype = ops.hidden_dtype
         self.embeddings = BertEmbeddings(config, weights, ops)

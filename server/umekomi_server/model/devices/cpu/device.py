@@ -18,20 +18,23 @@ class CpuDevice(Device):
 
     def fast_precisions(self, asked: Precision | None, architecture: type[Architecture] | None) -> list[Precision]:
         float32 = [Precision.FLOAT32] if architecture and torch.backends.mkldnn.is_available() else []
+        int16 = [Precision.INT16] if architecture and has_avx2() else []
         # `auto` never takes bfloat16: it moves the vectors of a few real texts far, and no sample can find those.
-        if asked is Precision.BFLOAT16 and has_bfloat16():
-            return [asked, *float32]
-        if asked is Precision.INT8 and architecture and architecture.supports_int8 and has_vnni():
-            return [asked, *float32]
+        if asked is None:
+            return int16 + float32
+        if (asked is Precision.BFLOAT16 and has_bfloat16()) or (
+            asked is Precision.INT8 and architecture and has_vnni()
+        ):
+            return [asked, *int16, *float32]
         return super().fast_precisions(asked, architecture) + float32
 
     def ops(self, precision: Precision) -> Ops:
         # These import Numba, which takes a while and which a model on a GPU doesn't need.
-        from umekomi_server.model.devices.cpu.int8 import Int8Ops
+        from umekomi_server.model.devices.cpu.integer import IntegerOps
         from umekomi_server.model.devices.cpu.onednn import OneDnnOps
 
-        if precision is Precision.INT8:
-            return Int8Ops(torch.bfloat16 if has_bfloat16() else torch.float32)
+        if precision in (Precision.INT16, Precision.INT8):
+            return IntegerOps(precision)
         return OneDnnOps(torch.bfloat16 if precision is Precision.BFLOAT16 else torch.float32)
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
@@ -43,9 +46,13 @@ def has_bfloat16() -> bool:
     return _has_any("avx512_bf16", "amx_tile")
 
 
+def has_avx2() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx2"))
+
+
 def has_vnni() -> bool:
-    """Without these instructions oneDNN's int8 sums saturate, and are no faster."""
-    return _has_any("avx512_vnni")
+    """Without these instructions, sums of int8 products saturate."""
+    return _has_any("avx512_vnni") or bool(torch.cpu.get_capabilities().get("avx_vnni"))
 
 
 def _has_any(*features: str) -> bool:

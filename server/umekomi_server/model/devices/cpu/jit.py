@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import hashlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -13,11 +13,18 @@ import numpy as np
 import torch
 from numba.core.caching import FunctionCache
 
+from umekomi_server.model.devices.cpu.openmp import GOMP_PARALLEL_ADDRESS, on_threads
+
 inlined = numba.njit(forceinline=True, error_model="numpy")  # for a function that only kernels call
+_SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).digest()
 
 
 class _Cache(FunctionCache):
     """Numba's own cache raises on a damaged file or a full disk. This one compiles the kernel again instead."""
+
+    def _index_key(self, *key: Any) -> Any:
+        """Numba notices changes only in a kernel's own file, but kernels compile in code from the files beside it."""
+        return *super()._index_key(*key), _SOURCE_DIGEST
 
     def load_overload(self, *key: Any) -> Any:
         try:
@@ -33,23 +40,27 @@ class _Cache(FunctionCache):
 
 
 def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
-    """Compile a function whose first arguments are `part` and `parts`, and run all its parts on threads.
+    """Compile a function whose first arguments are `part` and `parts`, and run all its parts on torch's threads.
 
-    Callers leave those two arguments out. There is a part for each `grain` elements of the first array, up to torch's
-    number of threads. Numba's own threads are not used, because they abort if two shards call a kernel at once.
+    Callers leave those two arguments out. There is a part for each `grain` elements of the first array, up to the
+    number of threads that torch would give the caller.
     """
 
     def compile_kernel(function: Any) -> Callable[..., None]:
-        compiled = numba.njit(function, nogil=True, error_model="numpy")
+        run_parts = on_threads(numba.njit(function, error_model="numpy", no_cpython_wrapper=True))
+
+        def entry(gomp_parallel: int, parts: int, *arguments: Any) -> bool:
+            return run_parts(gomp_parallel, parts, arguments)
+
+        entry.__qualname__ = f"{function.__qualname__}_on_threads"  # Each kernel's symbol must have its own name.
+        compiled = numba.njit(entry, nogil=True)
         with contextlib.suppress(RuntimeError):  # No folder can be written, so it is compiled at each start.
             compiled._cache = _Cache(function)
 
         def run(*arguments: Any) -> None:
             parts = min(arguments[0].size // grain, torch.get_num_threads()) or 1
-            others = [_helpers().submit(compiled, part, parts, *arguments) for part in range(1, parts)]
-            compiled(0, parts, *arguments)
-            for other in others:
-                other.result()
+            if not compiled(GOMP_PARALLEL_ADDRESS, parts, *arguments):
+                raise RuntimeError(f"the kernel {function.__name__} failed, perhaps for want of memory")
 
         return run
 
@@ -59,8 +70,3 @@ def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A view of the tensor. numpy has no bfloat16, so uint16 stands for it."""
     return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
-
-
-@functools.cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1024, "umekomi-kernel")  # It starts a thread only when none is idle.

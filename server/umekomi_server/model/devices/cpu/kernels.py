@@ -23,24 +23,41 @@ from umekomi_server.model.devices.cpu.simd import (
 _LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
 
 
-@kernel(grain=1 << 20)
-def add_norm(part: int, parts: int, x: Any, residual: Any, gain: Any, bias: Any, eps: float, out: Any) -> None:
+@kernel(grain=1 << 16)
+def add_norm(
+    part: int, parts: int, x: Any, residual: Any, gain: Any, bias: Any, eps: float, sums: Any, out: Any
+) -> None:
+    """Write `x + residual` to `sums`, and its LayerNorm to `out`, which may be the same array."""
     rows, width = x.shape
     for row in range(part * rows // parts, (part + 1) * rows // parts):
-        start, sums, squares = row * width, full(0), full(0)
+        start, row_sum, squares = row * width, full(0), full(0)
         for at in range(start, start + width, LANES):
             value = load(x, at) + load(residual, at)
-            store(out, at, value)
-            sums = sums + value
-        mean = total(sums) / width
+            store(sums, at, value)
+            row_sum = row_sum + value
+        mean = total(row_sum) / width
         for at in range(start, start + width, LANES):
-            squares = squares + (load(out, at) - mean) * (load(out, at) - mean)
+            squares = squares + (load(sums, at) - mean) * (load(sums, at) - mean)
         scale = 1 / math.sqrt(total(squares) / width + eps)
         for at in range(0, width, LANES):
-            store(out, start + at, (load(out, start + at) - mean) * scale * load(gain, at) + load(bias, at))
+            store(out, start + at, (load(sums, start + at) - mean) * scale * load(gain, at) + load(bias, at))
 
 
-@kernel(grain=1 << 18)
+@kernel(grain=1 << 17)
+def rotate(part: int, parts: int, qkv: Any, positions: Any, rotary: Any) -> None:
+    """Apply rotary positions to the queries and keys, in place. Each value is paired with the one half a head away."""
+    (rows, width), half = qkv.shape, rotary.shape[2]
+    for row in range(part * rows // parts, (part + 1) * rows // parts):
+        angles = positions[row] * 2 * half
+        for head in range(row * width, row * width + width // 3 * 2, 2 * half):
+            for at in range(0, half, LANES):
+                cos, sin = load(rotary, angles + at), load(rotary, angles + half + at)
+                first, second = load(qkv, head + at), load(qkv, head + half + at)
+                store(qkv, head + at, first * cos - second * sin)
+                store(qkv, head + half + at, second * cos + first * sin)
+
+
+@kernel(grain=1 << 12)
 def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, sliding_window: int, out: Any) -> None:
     """Attention within each window. The threads share the work by head.
 
@@ -53,8 +70,12 @@ def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, sliding_wi
         window, length = qkv[start : ends[start]], ends[start] - start
         # The scores are a strip of vectors, one for each key. The values are such a strip for every LANES columns.
         strip = (length + ROWS) * LANES
-        queries, scores, values = _scratch(head * LANES), _scratch(strip), _scratch(head // LANES * strip)
-        reciprocals = _scratch(LANES)
+        queries, scores, values = (
+            aligned_scratch(head * LANES),
+            aligned_scratch(strip),
+            aligned_scratch(head // LANES * strip),
+        )
+        reciprocals = aligned_scratch(LANES)
         for column in range(part * head, width, parts * head):
             for at in range(0, head, LANES):
                 _pack(window, 2 * width + column + at, 3 * width, length, values[at // LANES * strip :], qkv)
@@ -101,7 +122,7 @@ def _weigh_values(weights: Any, reciprocals: Any, values: Any, depth: int, out: 
 
 
 @inlined
-def _scratch(size: int) -> Any:
+def aligned_scratch(size: int) -> Any:
     """Return an array that begins at a cache line."""
     cells = np.empty(size + 16, np.float32)
     return cells[-(cells.ctypes.data // 4) & 15 :]
@@ -148,14 +169,14 @@ def _exponentiate(scores: Any, keys: int, scale: float) -> Any:
     for at in range(0, keys * LANES, LANES):
         highest = max(highest, load(scores, at))
     for at in range(0, keys * LANES, LANES):
-        weight = _exp2((load(scores, at) - highest) * scale)
+        weight = exp2((load(scores, at) - highest) * scale)
         store(scores, at, weight)
         total_weight = total_weight + weight
     return total_weight
 
 
 @inlined
-def _exp2(x: Any) -> Any:
+def exp2(x: Any) -> Any:
     """2**x for x up to 0, within 3e-7: a polynomial for the fraction of x, times a power of two for the rest.
 
     Adding 1.5 * 2**23 to a float32 rounds it to a whole number, and leaves that number in the lowest bits.

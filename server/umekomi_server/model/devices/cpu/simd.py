@@ -1,7 +1,7 @@
 """A vector of LANES float32 numbers for Numba, which LLVM lowers to the registers of whatever CPU it runs on.
 
 Arrays are indexed as if flat, and nothing checks their bounds. uint16 stands for bfloat16. A cell is 32 bits: one
-float32 or two bfloat16. Numba's cache sees only a kernel's own file, so delete `__pycache__` after a change here.
+float32 or two bfloat16.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 # `matmul_tile` keeps ROWS vectors of sums, which fill half of the CPU's registers.
-LANES, ROWS = (32, 8) if "+avx512f" in _FEATURES else (16, 4)
+LANES, ROWS = (32, 8) if "+avx512f" in FEATURES else (16, 4)
 _FLOATS, _INTS, _HALVES = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), ir.IntType(32), ir.IntType(16)))
 _SIXTEEN = _INTS([16] * LANES)
 
@@ -33,36 +33,41 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, _FLOATS)
 
 
-_VECTOR = _Vector(f"float32x{LANES}")
+VECTOR = _Vector(f"float32x{LANES}")
 
 
 @intrinsic
 def full(_: Any, number: Any) -> Any:
-    return _VECTOR(types.float32), lambda _, builder, __, values: _broadcast(builder, values[0])
+    return VECTOR(types.float32), lambda _, builder, __, values: broadcast(builder, values[0])
 
 
 @intrinsic
 def load(_: Any, array: Any, at: Any) -> Any:
-    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        address = _address(context, builder, array, values)
-        if array.dtype == types.float32:
-            return _read(builder, address, _FLOATS)
-        return builder.bitcast(builder.shl(builder.zext(_read(builder, address, _HALVES), _INTS), _SIXTEEN), _FLOATS)
+    if array.dtype not in (types.float32, types.uint16):
+        return None  # Numba then refuses to compile the kernel for this type.
 
-    return _VECTOR(array, types.intp), build
+    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address = address_in(context, builder, array, values)
+        if array.dtype == types.float32:
+            return read(builder, address, _FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(read(builder, address, _HALVES), _INTS), _SIXTEEN), _FLOATS)
+
+    return VECTOR(array, types.intp), build
 
 
 @intrinsic
 def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, values: Any) -> None:
-        address, lanes = _address(context, builder, array, values), values[2]
+        address, lanes = address_in(context, builder, array, values), values[2]
         if array.dtype == types.uint16:
             lanes = builder.trunc(_to_bfloat16(builder, lanes), _HALVES)
-        elif array.dtype == types.uint8:
-            lanes = builder.trunc(builder.fptosi(lanes, _INTS), ir.VectorType(ir.IntType(8), LANES))
+        elif array.dtype in (types.int16, types.uint8):
+            # Adding 1.5 * 2**23 rounds to a whole number, and leaves that in the lowest bits.
+            whole = builder.bitcast(builder.fadd(lanes, _FLOATS([1.5 * 2**23] * LANES), flags=["contract"]), _INTS)
+            lanes = builder.trunc(whole, ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES))
         builder.store(lanes, builder.bitcast(address, lanes.type.as_pointer()), align=1)
 
-    return types.void(array, types.intp, _VECTOR), build
+    return types.void(array, types.intp, VECTOR), build
 
 
 @intrinsic
@@ -73,24 +78,24 @@ def pack_pairs(_: Any, first: Any, second: Any) -> Any:
         low, high = (_to_bfloat16(builder, value) for value in values)
         return builder.bitcast(builder.or_(low, builder.shl(high, _SIXTEEN)), _FLOATS)
 
-    return _VECTOR(_VECTOR, _VECTOR), build
+    return VECTOR(VECTOR, VECTOR), build
 
 
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
     def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-        return _call(builder, name, ir.FloatType(), [ir.FloatType()(0), *values], fastmath=["reassoc"])
+        return call(builder, name, ir.FloatType(), [ir.FloatType()(0), *values], fastmath=["reassoc"])
 
-    return types.float32(_VECTOR), build
+    return types.float32(VECTOR), build
 
 
 @intrinsic
 def largest(_: Any, vector: Any) -> Any:
     def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return _call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), values, fastmath=["nnan"])
+        return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), values, fastmath=["nnan"])
 
-    return types.float32(_VECTOR), build
+    return types.float32(VECTOR), build
 
 
 @intrinsic
@@ -100,7 +105,7 @@ def as_exponent(_: Any, vector: Any) -> Any:
     def build(_: Any, builder: Any, __: Any, values: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTS), _INTS([23] * LANES)), _FLOATS)
 
-    return _VECTOR(_VECTOR), build
+    return VECTOR(VECTOR), build
 
 
 @intrinsic
@@ -122,22 +127,22 @@ def matmul_tile(_: Any, left: Any, steps: Any, rows: Any, right: Any, depth: Any
         starts = [builder.gep(lefts, [builder.mul(row, row_step)]) for row in row_numbers]
         sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in starts]
         with cgutils.for_range(builder, values[4]) as loop:
-            vector = _read(builder, builder.gep(rights, [builder.mul(loop.index, number(LANES))]), _FLOATS)
+            vector = read(builder, builder.gep(rights, [builder.mul(loop.index, number(LANES))]), _FLOATS)
             for start, into in zip(starts, sums):
-                cell = _broadcast(builder, builder.load(builder.gep(start, [builder.mul(loop.index, cell_step)])))
+                cell = broadcast(builder, builder.load(builder.gep(start, [builder.mul(loop.index, cell_step)])))
                 builder.store(multiply_add(builder, cell, vector, builder.load(into)), into)
         return context.make_tuple(builder, signature.return_type, [builder.load(into) for into in sums])
 
-    tile, two_steps = types.UniTuple(_VECTOR, ROWS), types.UniTuple(types.intp, 2)
+    tile, two_steps = types.UniTuple(VECTOR, ROWS), types.UniTuple(types.intp, 2)
     return tile(left, two_steps, types.intp, right, types.intp, like), build
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, sums: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, [a, b, sums])
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, [a, b, sums])
 
 
 def _multiply_add_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
-    if "+avx512bf16" not in _FEATURES:
+    if "+avx512bf16" not in FEATURES:
         for part in (lambda x: builder.shl(x, _SIXTEEN), lambda x: builder.and_(x, _INTS([-1 << 16] * LANES))):
             factors = [builder.bitcast(part(builder.bitcast(x, _INTS)), _FLOATS) for x in (a, b)]
             sums = _multiply_add(builder, factors[0], factors[1], sums)
@@ -147,22 +152,22 @@ def _multiply_add_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
         register = ir.VectorType(ir.IntType(32), 16)(list(range(first, first + 16)))
         half_sums, *factors = (builder.shuffle_vector(x, x, register) for x in (sums, a, b))
         factors = [builder.bitcast(x, ir.VectorType(ir.IntType(32), 16)) for x in factors]
-        results.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", half_sums.type, [half_sums, *factors]))
+        results.append(call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", half_sums.type, [half_sums, *factors]))
     return builder.shuffle_vector(*results, _INTS(list(range(LANES))))
 
 
-def _broadcast(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(_FLOATS(None), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, _INTS(None))
+def broadcast(builder: Any, number: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, lanes)(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
-def _address(context: Any, builder: Any, array: Any, values: Any) -> Any:
+def address_in(context: Any, builder: Any, array: Any, values: Any) -> Any:
     if array.layout != "C":
         raise TypeError("a kernel's arrays must be contiguous")
     return builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
 
 
-def _read(builder: Any, address: Any, kind: Any) -> Any:
+def read(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
 
 
@@ -171,21 +176,21 @@ def _to_bfloat16(builder: Any, vector: Any) -> Any:
     return builder.lshr(builder.add(builder.bitcast(vector, _INTS), _INTS([0x8000] * LANES)), _SIXTEEN)
 
 
-def _call(builder: Any, name: str, result: Any, values: list[Any], **flags: Any) -> Any:
+def call(builder: Any, name: str, result: Any, values: list[Any], **flags: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values, **flags)
 
 
 def _define(function: Any, build: Callable[[Any, Any, Any], Any]) -> None:
     """Let kernels call the function on a vector and a second vector or a number."""
-    type_callable(function)(lambda _: lambda a, b: _VECTOR if a == _VECTOR else None)
+    type_callable(function)(lambda _: lambda a, b: VECTOR if a == VECTOR else None)
 
     @lower_builtin(function, _Vector, _Vector)
     @lower_builtin(function, _Vector, types.Number)
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         (a, b), kind = values, signature.args[1]
         return build(
-            builder, a, b if kind == _VECTOR else _broadcast(builder, context.cast(builder, b, kind, types.float32))
+            builder, a, b if kind == VECTOR else broadcast(builder, context.cast(builder, b, kind, types.float32))
         )
 
 

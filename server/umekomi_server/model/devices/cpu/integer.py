@@ -1,0 +1,142 @@
+"""Linear layers in int16, which is about as accurate as float16, or in int8, which is faster and less accurate.
+
+Each input channel has its mean taken off, and is scaled so that no channel dwarfs the others. Inputs and weights are
+then cut into blocks, each with its own scale. The weights are stored in panels of one vector's worth of outputs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from umekomi_server.model.devices.cpu import integer_kernels
+from umekomi_server.model.devices.cpu.integer_tile import BLOCK_CELLS, HAS_INT16, HAS_VNNI, SHORT_TILE_ROWS
+from umekomi_server.model.devices.cpu.ops import CpuOps
+from umekomi_server.model.devices.cpu.simd import LANES
+from umekomi_server.model.devices.ops import Activation, Function
+from umekomi_server.model.precision import Precision
+
+_ACTIVATIONS = {Activation.NONE: integer_kernels.LINEAR, Activation.GELU: integer_kernels.GELU}
+_GATED_ACTIVATIONS = {Activation.GELU: integer_kernels.GATED_GELU}
+
+
+class IntegerOps(CpuOps):
+    """All but the linear layers stays in float32."""
+
+    library = "Numba"
+    needs_calibration = True
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__()
+        if not (HAS_INT16 if precision is Precision.INT16 else HAS_VNNI):
+            raise RuntimeError(f"Numba's target CPU lacks the instructions for {precision.value}")
+        self.precision = precision
+        self._layers: list[IntegerLinear] = []
+
+    @contextlib.contextmanager
+    def calibrating(self) -> Iterator[None]:
+        for layer in self._layers:
+            layer.is_calibrating = True
+        yield
+        if any(layer.is_calibrating for layer in self._layers):
+            raise RuntimeError("a linear layer was not run during calibration")
+
+    def linear(self, weight: Tensor, bias: Tensor, activation: Activation = Activation.NONE) -> Function:
+        self._layers.append(IntegerLinear(weight, bias, self.precision, _ACTIVATIONS[activation]))
+        return self._layers[-1]
+
+    def gated_linear(self, weight: Tensor, bias: Tensor, activation: Activation) -> Function:
+        self._layers.append(IntegerLinear(weight, bias, self.precision, _GATED_ACTIVATIONS[activation]))
+        return self._layers[-1]
+
+
+class QuantizedWeights(NamedTuple):
+    """The first arguments of `integer_kernels.multiply`."""
+
+    cells: np.ndarray
+    scales: np.ndarray
+    sums: np.ndarray
+    bias: np.ndarray
+
+
+class IntegerLinear:
+    """It can run only once it has been calibrated, which also lets go of the original weights."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, precision: Precision, activation: int) -> None:
+        self._original, self._activation = (weight, bias), activation
+        self._is_int16 = precision is Precision.INT16
+        self._block_size = BLOCK_CELLS * (2 if self._is_int16 else 4)
+        self._out_features = len(weight) // 2 if activation == integer_kernels.GATED_GELU else len(weight)
+        self.is_calibrating = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.is_calibrating:
+            self._calibrate(x, *self._original)
+            del self._original
+            self.is_calibrating = False
+        # The kernels take whole vectors. Models' widths nearly always are that, and any other is padded by copying.
+        if x.shape[1] % LANES:
+            x = _padded(x)
+        rows, blocks = len(x), len(self._weights.scales)
+        padded_rows = rows + -rows % SHORT_TILE_ROWS
+        inputs = _empty((blocks, padded_rows, self._block_size), torch.int16 if self._is_int16 else torch.uint8)
+        steps, offsets = np.zeros((2, blocks, padded_rows), np.float32)
+        out = torch.empty(rows, self._out_features + -self._out_features % LANES)
+        integer_kernels.quantize(x.numpy(), self._mean, self._gain, inputs, steps, offsets)
+        integer_kernels.multiply(*self._weights, inputs, steps, offsets, self._activation, out.numpy())
+        return out[:, : self._out_features].contiguous() if self._out_features % LANES else out
+
+    def _calibrate(self, sample: Tensor, weight: Tensor, bias: Tensor) -> None:
+        # SmoothQuant (Xiao et al., 2023): an input channel with large values is scaled down, and its weights up.
+        weight, bias = weight.float().contiguous(), bias.float()
+        deviation, mean = torch.std_mean(sample, 0, correction=0)
+        weight_size = (weight * weight).mean(0).sqrt()
+        smoothing = (_with_floor(deviation) / _with_floor(weight_size)).sqrt()
+        self._mean, self._gain = _padded(mean).numpy(), _padded(1 / smoothing).numpy()
+        self._weights = self._quantized(
+            self._in_panels(_padded(weight * smoothing)), self._in_panels(bias + weight @ mean)
+        )
+
+    def _in_panels(self, rows: Tensor) -> Tensor:
+        """Pad the outputs to whole panels. In a gated layer, put each panel's gate after it."""
+        halves = rows.unflatten(0, (-1, self._out_features))
+        if padding := -self._out_features % LANES:
+            halves = torch.cat([halves, halves.new_zeros(len(halves), padding, *rows.shape[1:])], 1)
+        return halves.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 2)
+
+    def _quantized(self, weight: Tensor, bias: Tensor) -> QuantizedWeights:
+        """It overwrites `weight`."""
+        scales, sums = [], []
+        for block in weight.split(self._block_size, 1):
+            largest = torch.maximum(block.amax(1), -block.amin(1))
+            if self._is_int16:
+                scale = torch.maximum(block.norm(dim=1) / integer_kernels.MAX_INT16_LENGTH, largest / 32_767)
+            else:
+                scale = largest / 127
+            scales.append(scale + integer_kernels.MIN_STEP)
+            sums.append(block.div_(scales[-1][:, None]).round_().sum(1) * scales[-1])
+        cells = weight.to(torch.int16 if self._is_int16 else torch.int8).view(torch.int32)
+        panels = cells.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous()
+        return QuantizedWeights(panels.numpy(), torch.stack(scales).numpy(), torch.stack(sums).numpy(), bias.numpy())
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+    """torch aligns an array to a cache line, and numpy doesn't."""
+    return torch.empty(shape, dtype=dtype).numpy()
+
+
+def _padded(x: Tensor) -> Tensor:
+    """With zeros after the last dimension, up to whole vectors."""
+    return F.pad(x, (0, padding)) if (padding := -x.shape[-1] % LANES) else x
+
+
+def _with_floor(sizes: Tensor) -> Tensor:
+    """A channel that is quiet in the sample may be loud in another text, so it is not scaled up far."""
+    median, high, highest = sizes.quantile(torch.tensor([0.5, 0.9, 1]), interpolation="lower")
+    return sizes.clamp(min=max(median / 2, high / 32, highest / 100_000) + 1e-6)  # The median too may be quiet.

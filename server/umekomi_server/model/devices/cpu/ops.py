@@ -1,0 +1,90 @@
+"""What all of a CPU's precisions have in common: shards, and our Numba kernels for the steps between linear layers."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from umekomi_server.model.batch import Inputs
+from umekomi_server.model.devices.cpu import kernels
+from umekomi_server.model.devices.cpu.jit import as_numpy
+from umekomi_server.model.devices.cpu.simd import LANES
+from umekomi_server.model.devices.ops import AddNorm, AttentionSpec, Ops, PreNorm
+
+
+class CpuOps(Ops):
+    """LayerNorm and the residual stream are always in float32. A width that isn't whole vectors is left to torch."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+        threads = torch.get_num_threads()
+        self.max_shards = shards = next(count for count in (4, 3, 2, 1) if threads % count == 0)
+        if shards > 1:
+            self.map_shards = _shard_threads(shards, threads).map
+
+    def add_norm(self, gain: Tensor, bias: Tensor, eps: float) -> AddNorm:
+        if len(gain) % LANES:
+            return super().add_norm(gain, bias, eps)
+        parameters = self.to_device(gain).numpy(), self.to_device(bias).numpy(), eps
+
+        def apply(x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
+            out = torch.empty_like(residual) if out is None else out
+            result = out.numpy()
+            kernels.add_norm(as_numpy(x), residual.numpy(), *parameters, result, result)
+            return out
+
+        return apply
+
+    def pre_norm(self, gain: Tensor, bias: Tensor, eps: float) -> PreNorm:
+        plain = super().pre_norm(gain, bias, eps)
+        if len(gain) % LANES:
+            return plain
+        parameters = self.to_device(gain).numpy(), self.to_device(bias).numpy(), eps
+
+        def apply(x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            if update is None:
+                return plain(x)
+            sums, out = torch.empty_like(x), torch.empty_like(x)
+            kernels.add_norm(as_numpy(update), x.numpy(), *parameters, sums.numpy(), out.numpy())
+            return sums, out
+
+        return apply
+
+    def rotate(self, qkv: Tensor, inputs: Inputs, num_heads: int, rotary: Tensor) -> None:
+        if rotary.shape[2] % LANES:
+            super().rotate(qkv, inputs, num_heads, rotary)
+        else:
+            kernels.rotate(as_numpy(qkv), inputs.positions.numpy(), rotary.numpy())
+
+    def attend(self, qkv: Tensor, inputs: Inputs, spec: AttentionSpec) -> Tensor:
+        rows, hidden_size = len(qkv), qkv.shape[1] // 3
+        if hidden_size // spec.num_heads % LANES:
+            return super().attend(qkv, inputs, spec)
+        out = qkv.new_empty(rows, hidden_size)
+        sliding_window = rows if spec.sliding_window is None else spec.sliding_window
+        kernels.attention(as_numpy(qkv), inputs.ends.numpy(), spec.num_heads, sliding_window, as_numpy(out))
+        return out
+
+
+@functools.cache
+def _shard_threads(shards: int, threads: int) -> ThreadPoolExecutor:
+    """A thread for each shard, with an equal share of torch's threads.
+
+    Cores that each take their own shard through all layers are faster than cores that share every operation, and so
+    must wait for each other after each.
+    """
+    all_started = threading.Barrier(shards)
+
+    def take_share(_: int) -> None:
+        torch.get_num_threads()  # torch sets a thread's count on its first call, which would undo the next line.
+        torch.set_num_threads(threads // shards)
+        all_started.wait()
+
+    pool = ThreadPoolExecutor(shards, "umekomi-shard")
+    list(pool.map(take_share, range(shards)))
+    torch.set_num_threads(threads)  # The last count that was set is also the default for any new thread.
+    return pool
