@@ -15,6 +15,8 @@ MODEL_WORKER_ENVIRONMENT = WORKER_ENVIRONMENT | {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MALLOC_ARENA_MAX": "1",
+    # One sentence's time goes to reading all the weights, which is faster from huge pages.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     # An idle OpenMP thread would spin for milliseconds on a core that a shard or a tokenizer needs.
     "GOMP_SPINCOUNT": "40000",
     # oneDNN, and torch in front of it, would each keep the code for 1,024 shapes.

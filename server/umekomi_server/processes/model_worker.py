@@ -72,8 +72,9 @@ def _load(channel: Channel) -> tuple[Engine, Callable[[bytes], Plan]]:
     setup: ModelSetup = channel.receive()
     torch.set_num_threads(setup.threads)
     pipeline = Pipeline(Settings(**setup.settings), setup.path)
+    gc.freeze()  # Loading and compiling make many objects, and the garbage collector need not check torch's each time.
     engine, info = pipeline.load_engine(setup.device, setup.tokenizer_info)
     gc.collect()
-    gc.freeze()  # The garbage collector need never again walk through all that torch and the model hold.
+    gc.freeze()  # Nor need it ever walk through what the model holds.
     channel.send_ready(ModelReady(info))
     return engine, pipeline.plan_of
