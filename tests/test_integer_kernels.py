@@ -66,8 +66,8 @@ def guarded(kernel, written):
 @pytest.fixture(autouse=True, scope="module")
 def guard_cells():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(integer_kernels, "quantize", guarded(integer_kernels.quantize, written={3, 4, 5}))
-        patch.setattr(integer_kernels, "multiply", guarded(integer_kernels.multiply, written={8}))
+        for name, written in {"quantize": {2, 3}, "add_norm_and_quantize": {5, 6, 8, 9}, "multiply": {8}}.items():
+            patch.setattr(integer_kernels, name, guarded(getattr(integer_kernels, name), written))
         yield
 
 
@@ -89,6 +89,31 @@ def test_any_shape_matches_float64(precision, rows, inputs, outputs, kind, threa
         torch.set_num_threads(1)
     tolerance = TOLERANCES[precision] * (10 if kind == "gated" else 3)
     torch.testing.assert_close(got.double(), in_float64(x, weight, bias, kind), atol=tolerance, rtol=0)
+
+
+@each_precision
+@given(
+    rows=st.integers(1, 40) | st.just(700),
+    width=st.sampled_from([32, 50, 384, 416, 800]),
+    kind=st.sampled_from(["add_norm", "pre_norm", "pre_norm with no update"]),
+)
+def test_a_fused_norm_and_residual_match_float64(precision, rows, width, kind):
+    ops, gain, shift = IntegerOps(precision), 1 + randn(3, width) / 10, randn(4, width)
+    first, second = [(randn(seed, width, width) / width**0.5, randn(seed + 1, width)) for seed in (5, 7)]
+    norm = getattr(ops, kind.split()[0])(gain, shift, 1e-5)
+    fused, with_residual = ops.linear(*first), ops.residual_linear(*second)
+    ops.fuse(norm, fused)
+
+    def run(x, update):
+        normed = norm(update.clone(), x) if kind == "add_norm" else norm(x, update if kind == "pre_norm" else None)[1]
+        return fused(normed), with_residual(normed, x)  # The second must not take what was quantized for the first.
+
+    with ops.calibrating():
+        run(randn(8, 200, width), randn(9, 200, width))
+    x, update = randn(0, rows, width), randn(1, rows, width) * ("no update" not in kind)
+    normed = F.layer_norm(x.double() + update, [width], gain.double(), shift.double())
+    expected = in_float64(normed, *first, "linear"), in_float64(normed, *second, "linear") + x
+    torch.testing.assert_close(run(x, update), expected, atol=3 * TOLERANCES[precision], rtol=0, check_dtype=False)
 
 
 @each_precision

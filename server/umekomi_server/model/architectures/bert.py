@@ -18,10 +18,15 @@ from umekomi_shared.errors import SetupError
 
 
 class Bert(Architecture):
+    embeddings: BertEmbeddings
+    layers: list[BertLayer]
+
     def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.hidden_dtype = ops.hidden_dtype
         self.embeddings = BertEmbeddings(config, weights, ops)
         self.layers = [BertLayer(f"encoder.layer.{n}", config, weights, ops) for n in range(spec.num_layers)]
+        for norm, layer in zip([self.embeddings.norm, *(each.mlp_norm for each in self.layers)], self.layers):
+            ops.fuse(norm, layer.qkv)
         size, float32_ops = spec.hidden_size, Ops(ops.device)
 
         def dense_tanh(name: str) -> Function:
@@ -78,6 +83,7 @@ class BertLayer:
         self.attention_output = ops.linear(*weights.take_layer(f"{name}.attention.output.dense", size, size))
         self.attention_norm = _add_norm(f"{name}.attention.output.LayerNorm", config, weights, ops)
         self.mlp_up = ops.linear(*weights.take_layer(f"{name}.intermediate.dense", mlp_size, size), Activation.GELU)
+        ops.fuse(self.attention_norm, self.mlp_up)
         self.mlp_down = ops.linear(*weights.take_layer(f"{name}.output.dense", size, mlp_size))
         self.mlp_norm = _add_norm(f"{name}.output.LayerNorm", config, weights, ops)
 

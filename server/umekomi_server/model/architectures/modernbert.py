@@ -68,15 +68,18 @@ class ModernBertLayer:
         self.mlp_norm = ops.pre_norm(*_norm_arguments(f"{name}.mlp_norm", config, weights))
         up = weights.take_layer(f"{name}.mlp.Wi", 2 * mlp_size, size, bias=mlp_bias)
         self.mlp_up = ops.gated_linear(*up, Activation.GELU)
-        self.mlp_down = ops.linear(*weights.take_layer(f"{name}.mlp.Wo", size, mlp_size, bias=mlp_bias))
+        self.mlp_down = ops.residual_linear(*weights.take_layer(f"{name}.mlp.Wo", size, mlp_size, bias=mlp_bias))
+        if self.attention_norm:
+            ops.fuse(self.attention_norm, self.qkv)
+        ops.fuse(self.mlp_norm, self.mlp_up)
         is_last = number == config["num_hidden_layers"] - 1
         self.final_norm = ops.norm(*_norm_arguments("final_norm", config, weights)) if is_last else None
 
     def __call__(self, x: Tensor, inputs: Inputs, out: Tensor | None) -> Tensor:
         x, normed = self.attention_norm(x) if self.attention_norm else (x, x)
         x, normed = self.mlp_norm(x, self.attention_output(self.attention(self.qkv(normed), inputs)))
-        update = self.mlp_down(self.mlp_up(normed))
-        return write_into(out, self.final_norm(x + update)) if self.final_norm else torch.add(x, update, out=out)
+        x = self.mlp_down(self.mlp_up(normed), x, None if self.final_norm else out)
+        return write_into(out, self.final_norm(x)) if self.final_norm else x
 
 
 def _norm_arguments(name: str, config: dict[str, Any], weights: Weights) -> tuple[Tensor, Tensor, float]:

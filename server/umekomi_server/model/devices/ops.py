@@ -37,12 +37,17 @@ class AttentionSpec(NamedTuple):
 
 class AddNorm(Protocol):
     def __call__(self, x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
-        """Return the norm of the sum, written into `out` if that is given."""
+        """Return the norm of the sum, written into `out` if that is given. It may overwrite `x`."""
 
 
 class PreNorm(Protocol):
     def __call__(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the float32 residual stream with the update added, and its norm as the input of a linear layer."""
+
+
+class ResidualLinear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
+        """Return the float32 residual stream with the layer's output added, written into `out` if that is given."""
 
 
 class Ops:
@@ -81,6 +86,14 @@ class Ops:
         half = len(weight) // 2
         activated, gate = self.linear(weight[:half], bias[:half], activation), self.linear(weight[half:], bias[half:])
         return lambda x: activated(x) * gate(x)
+
+    def residual_linear(self, weight: Tensor, bias: Tensor) -> ResidualLinear:
+        """This is for a sum that no norm takes next. `add_norm` and `pre_norm` do their own adding."""
+        linear = self.linear(weight, bias)
+        return lambda x, residual, out=None: torch.add(residual, linear(x), out=out)
+
+    def fuse(self, norm: AddNorm | PreNorm, linear: Function) -> None:
+        """Declare that the linear layer takes the norm's result unchanged. The norm may then quantize it too."""
 
     def norm(self, gain: Tensor, bias: Tensor, eps: float) -> Function:
         gain, bias = self.to_device(gain), self.to_device(bias)

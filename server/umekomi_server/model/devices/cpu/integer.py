@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +17,11 @@ from torch import Tensor
 
 from umekomi_server.model.devices.cpu import integer_kernels
 from umekomi_server.model.devices.cpu.integer_tile import BLOCK_CELLS, HAS_INT16, HAS_VNNI, SHORT_TILE_ROWS
+from umekomi_server.model.devices.cpu.jit import NO_ROWS
+from umekomi_server.model.devices.cpu.norms import CpuNorm
 from umekomi_server.model.devices.cpu.ops import CpuOps
 from umekomi_server.model.devices.cpu.simd import LANES
-from umekomi_server.model.devices.ops import Activation, Function
+from umekomi_server.model.devices.ops import Activation, AddNorm, Function, PreNorm, ResidualLinear, write_into
 from umekomi_server.model.precision import Precision
 
 _ACTIVATIONS = {Activation.NONE: integer_kernels.LINEAR, Activation.GELU: integer_kernels.GELU}
@@ -38,6 +40,7 @@ class IntegerOps(CpuOps):
             raise RuntimeError(f"Numba's target CPU lacks the instructions for {precision.value}")
         self.precision = precision
         self._layers: list[IntegerLinear] = []
+        self._fused: list[tuple[CpuNorm, IntegerLinear]] = []
 
     @contextlib.contextmanager
     def calibrating(self) -> Iterator[None]:
@@ -46,6 +49,8 @@ class IntegerOps(CpuOps):
         yield
         if any(layer.is_calibrating for layer in self._layers):
             raise RuntimeError("a linear layer was not run during calibration")
+        for norm, layer in self._fused:
+            norm.fused_kernel = layer.add_norm_and_quantize
 
     def linear(self, weight: Tensor, bias: Tensor, activation: Activation = Activation.NONE) -> Function:
         self._layers.append(IntegerLinear(weight, bias, self.precision, _ACTIVATIONS[activation]))
@@ -54,6 +59,24 @@ class IntegerOps(CpuOps):
     def gated_linear(self, weight: Tensor, bias: Tensor, activation: Activation) -> Function:
         self._layers.append(IntegerLinear(weight, bias, self.precision, _GATED_ACTIVATIONS[activation]))
         return self._layers[-1]
+
+    def residual_linear(self, weight: Tensor, bias: Tensor) -> ResidualLinear:
+        if len(weight) % LANES:
+            return super().residual_linear(weight, bias)
+        self._layers.append(layer := IntegerLinear(weight, bias, self.precision, integer_kernels.LINEAR))
+        return lambda x, residual, out=None: write_into(out, layer(x, residual.numpy()))
+
+    def fuse(self, norm: AddNorm | PreNorm, linear: Function) -> None:
+        if isinstance(norm, CpuNorm) and isinstance(linear, IntegerLinear):
+            self._fused.append((norm, linear))
+
+
+class QuantizedRows(NamedTuple):
+    """A linear layer's input, as `integer_kernels.quantize` writes it."""
+
+    values: np.ndarray
+    steps: np.ndarray
+    layer: IntegerLinear  # Each layer smooths its input in its own way.
 
 
 class QuantizedWeights(NamedTuple):
@@ -75,22 +98,29 @@ class IntegerLinear:
         self._out_features = len(weight) // 2 if activation == integer_kernels.GATED_GELU else len(weight)
         self.is_calibrating = False
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: np.ndarray = NO_ROWS) -> Tensor:
         if self.is_calibrating:
             self._calibrate(x, *self._original)
             del self._original
             self.is_calibrating = False
-        # The kernels take whole vectors. Models' widths nearly always are that, and any other is padded by copying.
-        if x.shape[1] % LANES:
-            x = _padded(x)
-        rows, blocks = len(x), len(self._weights.scales)
-        padded_rows = rows + -rows % SHORT_TILE_ROWS
-        inputs = _empty((blocks, padded_rows, self._block_size), torch.int16 if self._is_int16 else torch.uint8)
-        steps, offsets = np.zeros((2, blocks, padded_rows), np.float32)
-        out = torch.empty(rows, self._out_features + -self._out_features % LANES)
-        integer_kernels.quantize(x.numpy(), self._mean, self._gain, inputs, steps, offsets)
-        integer_kernels.multiply(*self._weights, inputs, steps, offsets, self._activation, out.numpy())
+        count, rows = x.shape[0], getattr(x, "quantized_rows", None)  # A fused norm leaves them on its result.
+        if rows is None or rows.layer is not self:
+            rows = self._empty_rows(count)
+            # The kernels take whole vectors. Models' widths nearly always are that, and any other is padded by copying.
+            integer_kernels.quantize(_padded(x).numpy(), self._smoothing, rows.values, rows.steps)
+        out = torch.empty(count, self._out_features + -self._out_features % LANES)
+        integer_kernels.multiply(*self._weights, rows.values, rows.steps, self._activation, residual, out.numpy())
         return out[:, : self._out_features].contiguous() if self._out_features % LANES else out
+
+    def add_norm_and_quantize(self, *norm_arguments: Any) -> QuantizedRows:
+        rows = self._empty_rows(len(norm_arguments[0]))
+        integer_kernels.add_norm_and_quantize(*norm_arguments, self._smoothing, rows.values, rows.steps)
+        return rows
+
+    def _empty_rows(self, count: int) -> QuantizedRows:
+        shape = len(self._weights.scales), count + -count % SHORT_TILE_ROWS
+        values = np.empty((*shape, self._block_size), np.int16 if self._is_int16 else np.uint8)
+        return QuantizedRows(values, np.zeros((2, *shape), np.float32), self)
 
     def _calibrate(self, sample: Tensor, weight: Tensor, bias: Tensor) -> None:
         # SmoothQuant (Xiao et al., 2023): an input channel with large values is scaled down, and its weights up.
@@ -98,7 +128,7 @@ class IntegerLinear:
         deviation, mean = torch.std_mean(sample, 0, correction=0)
         weight_size = (weight * weight).mean(0).sqrt()
         smoothing = (_with_floor(deviation) / _with_floor(weight_size)).sqrt()
-        self._mean, self._gain = _padded(mean).numpy(), _padded(1 / smoothing).numpy()
+        self._smoothing = _padded(torch.stack([mean, 1 / smoothing])).numpy()
         self._weights = self._quantized(
             self._in_panels(_padded(weight * smoothing)), self._in_panels(bias + weight @ mean)
         )
@@ -124,11 +154,6 @@ class IntegerLinear:
         cells = weight.to(torch.int16 if self._is_int16 else torch.int8).view(torch.int32)
         panels = cells.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous()
         return QuantizedWeights(panels.numpy(), torch.stack(scales).numpy(), torch.stack(sums).numpy(), bias.numpy())
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
-    """torch aligns an array to a cache line, and numpy doesn't."""
-    return torch.empty(shape, dtype=dtype).numpy()
 
 
 def _padded(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from umekomi_server.model.devices.cpu.integer_tile import (
     add_tile,
 )
 from umekomi_server.model.devices.cpu.jit import inlined, kernel
-from umekomi_server.model.devices.cpu.kernels import aligned_scratch, exp2
+from umekomi_server.model.devices.cpu.kernels import add_norm_row, aligned_scratch, exp2
 from umekomi_server.model.devices.cpu.simd import LANES, full, largest, load, store, total
 
 # A block of int16 inputs or weights is scaled to this Euclidean length at most. Rounding adds less than 10, and the
@@ -29,40 +29,54 @@ _L2_BYTES = 400_000  # for the inputs that are multiplied by all the weights bef
 
 
 @kernel(grain=1 << 17)
-def quantize(part: int, parts: int, x: Any, mean: Any, gain: Any, out: Any, steps: Any, offsets: Any) -> None:
-    """Write each block of each row of `(x - mean) * gain` as `offset + integer * step`.
+def quantize(part: int, parts: int, x: Any, smoothing: Any, out: Any, steps: Any) -> None:
+    for row in range(part * len(x) // parts, (part + 1) * len(x) // parts):
+        _quantize_row(row, x, smoothing, out, steps)
 
-    `out` is (block, row, value), and `steps` and `offsets` are (block, row). In int16 there are no offsets.
+
+@kernel(grain=1 << 16)
+def add_norm_and_quantize(
+    part: int, parts: int, x: Any, residual: Any, gain: Any, bias: Any, eps: float, sums: Any, normed: Any,
+    smoothing: Any, out: Any, steps: Any,
+) -> None:  # fmt: skip
+    for row in range(part * len(x) // parts, (part + 1) * len(x) // parts):
+        add_norm_row(row, x, residual, gain, bias, eps, sums, normed)
+        _quantize_row(row, normed, smoothing, out, steps)
+
+
+@inlined
+def _quantize_row(row: int, x: Any, smoothing: Any, out: Any, steps: Any) -> None:
+    """Write each block of a row of `(x - mean) * gain` as `offset + integer * step`. In int16 the offset is zero.
+
+    `smoothing` is (mean or gain, input), `out` is (block, row, value), and `steps` is (step or offset, block, row).
     """
-    rows, width = x.shape
-    blocks, padded_rows, block_size = out.shape
-    for row in range(part * rows // parts, (part + 1) * rows // parts):
-        for block in range(blocks):
-            first, end = block * block_size, min(width, (block + 1) * block_size)
-            high, low, squares = full(0), full(0), full(0)
-            for at in range(first, end, LANES):
-                value = (load(x, row * width + at) - load(mean, at)) * load(gain, at)
-                high, low, squares = max(high, value), min(low, value), squares + value * value
-            highest, lowest, length = largest(high), -largest(low * -1), math.sqrt(total(squares))
-            if out.itemsize == 2:
-                offset, step = np.float32(0), max(length / MAX_INT16_LENGTH, max(highest, -lowest) / 32_767)
-            else:
-                offset, step = lowest, (highest - lowest) / 255
-            # An integer can't hold NaN or infinity. The last term makes the step NaN instead, and so the row's outputs.
-            rounded_step = np.float32(step + MIN_STEP + length * 0)
-            steps[block, row], offsets[block, row] = rounded_step, offset
-            start, reciprocal = (block * padded_rows + row) * block_size - first, np.float32(1) / rounded_step
-            for at in range(first, end, LANES):
-                value = (load(x, row * width + at) - load(mean, at)) * load(gain, at)
-                store(out, start + at, (value - offset) * reciprocal)
+    width, (blocks, padded_rows, block_size) = x.shape[1], out.shape
+    for block in range(blocks):
+        first, end = block * block_size, min(width, (block + 1) * block_size)
+        high, low, squares = full(0), full(0), full(0)
+        for at in range(first, end, LANES):
+            value = (load(x, row * width + at) - load(smoothing, at)) * load(smoothing, width + at)
+            high, low, squares = max(high, value), min(low, value), squares + value * value
+        highest, lowest, length = largest(high), -largest(low * -1), math.sqrt(total(squares))
+        if out.itemsize == 2:
+            offset, step = np.float32(0), max(length / MAX_INT16_LENGTH, max(highest, -lowest) / 32_767)
+        else:
+            offset, step = lowest, (highest - lowest) / 255
+        # An integer can't hold NaN or infinity. The last term makes the step NaN instead, and so the row's outputs.
+        rounded_step = np.float32(step + MIN_STEP + length * 0)
+        steps[0, block, row], steps[1, block, row] = rounded_step, offset
+        start, reciprocal = (block * padded_rows + row) * block_size - first, np.float32(1) / rounded_step
+        for at in range(first, end, LANES):
+            value = (load(x, row * width + at) - load(smoothing, at)) * load(smoothing, width + at)
+            store(out, start + at, (value - offset) * reciprocal)
 
 
 @kernel(grain=1 << 14)
 def multiply(
     part: int, parts: int, weights: Any, scales: Any, weight_sums: Any, bias: Any,
-    inputs: Any, steps: Any, offsets: Any, activation: int, out: Any,
+    inputs: Any, steps: Any, activation: int, residual: Any, out: Any,
 ) -> None:  # fmt: skip
-    """Multiply what `quantize` wrote by the weights, and add the bias and apply the activation.
+    """Multiply what `quantize` wrote by the weights, add the bias, and apply the activation or add the residual.
 
     `weights` is (panel, cell, output), where a panel is LANES outputs. `scales` and `weight_sums` are (block, output).
     Under GATED_GELU every second panel is the gate of the one before. The threads share the work by panel.
@@ -100,12 +114,14 @@ def multiply(
                 store(sums, (row - first_row) * LANES, full(0))
                 if inputs.itemsize == 1:
                     for block in range(blocks):
-                        value = value + load(weight_sums, (block * panels + panel) * LANES) * offsets[block, row]
+                        value = value + load(weight_sums, (block * panels + panel) * LANES) * steps[1, block, row]
                 at = row * width + (panel >> (panels_per_output - 1)) * LANES
                 if activation == GATED_GELU and panel & 1:
                     value = value * load(out, at)
                 elif activation != LINEAR:
                     value = _gelu(value)
+                elif len(residual):
+                    value = value + load(residual, at)
                 store(out, at, value)
 
 

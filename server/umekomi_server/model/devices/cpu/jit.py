@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,10 @@ from numba.core.caching import FunctionCache
 
 from umekomi_server.model.devices.cpu.openmp import GOMP_PARALLEL_ADDRESS, on_threads
 
-inlined = numba.njit(forceinline=True, error_model="numpy")  # for a function that only kernels call
+# Numba's wrappers for callers in Python and C take long to compile, and only a kernel's entry needs one.
+_compile_inner = functools.partial(numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = _compile_inner(forceinline=True)  # for a function that only kernels call
+NO_ROWS = np.empty((0, 0), np.float32)  # for an array that is left out. None would have the kernel compiled again.
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).digest()
 
 
@@ -47,13 +51,13 @@ def kernel(grain: int) -> Callable[[Any], Callable[..., None]]:
     """
 
     def compile_kernel(function: Any) -> Callable[..., None]:
-        run_parts = on_threads(numba.njit(function, error_model="numpy", no_cpython_wrapper=True))
+        run_parts = on_threads(_compile_inner(function))
 
         def entry(gomp_parallel: int, parts: int, *arguments: Any) -> bool:
             return run_parts(gomp_parallel, parts, arguments)
 
         entry.__qualname__ = f"{function.__qualname__}_on_threads"  # Each kernel's symbol must have its own name.
-        compiled = numba.njit(entry, nogil=True)
+        compiled = numba.njit(entry, nogil=True, no_cfunc_wrapper=True)
         with contextlib.suppress(RuntimeError):  # No folder can be written, so it is compiled at each start.
             compiled._cache = _Cache(function)
 

@@ -27,20 +27,28 @@ _LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
 def add_norm(
     part: int, parts: int, x: Any, residual: Any, gain: Any, bias: Any, eps: float, sums: Any, out: Any
 ) -> None:
-    """Write `x + residual` to `sums`, and its LayerNorm to `out`, which may be the same array."""
-    rows, width = x.shape
-    for row in range(part * rows // parts, (part + 1) * rows // parts):
-        start, row_sum, squares = row * width, full(0), full(0)
-        for at in range(start, start + width, LANES):
-            value = load(x, at) + load(residual, at)
-            store(sums, at, value)
-            row_sum = row_sum + value
-        mean = total(row_sum) / width
-        for at in range(start, start + width, LANES):
-            squares = squares + (load(sums, at) - mean) * (load(sums, at) - mean)
-        scale = 1 / math.sqrt(total(squares) / width + eps)
-        for at in range(0, width, LANES):
-            store(out, start + at, (load(sums, start + at) - mean) * scale * load(gain, at) + load(bias, at))
+    for row in range(part * len(x) // parts, (part + 1) * len(x) // parts):
+        add_norm_row(row, x, residual, gain, bias, eps, sums, out)
+
+
+@inlined
+def add_norm_row(row: int, x: Any, residual: Any, gain: Any, bias: Any, eps: float, sums: Any, out: Any) -> None:
+    """Write `x + residual` to `sums`, and its LayerNorm to `out`, which may be the same array.
+
+    If `residual` is empty, nothing is added.
+    """
+    width = len(gain)
+    start, row_sum, squares = row * width, full(0), full(0)
+    for at in range(start, start + width, LANES):
+        value = load(x, at) + load(residual, at) if len(residual) else load(x, at)
+        store(sums, at, value)
+        row_sum = row_sum + value
+    mean = total(row_sum) / width
+    for at in range(start, start + width, LANES):
+        squares = squares + (load(sums, at) - mean) * (load(sums, at) - mean)
+    scale = 1 / math.sqrt(total(squares) / width + eps)
+    for at in range(0, width, LANES):
+        store(out, start + at, (load(sums, start + at) - mean) * scale * load(gain, at) + load(bias, at))
 
 
 @kernel(grain=1 << 17)
@@ -58,32 +66,33 @@ def rotate(part: int, parts: int, qkv: Any, positions: Any, rotary: Any) -> None
 
 
 @kernel(grain=1 << 12)
-def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, sliding_window: int, out: Any) -> None:
-    """Attention within each window. The threads share the work by head.
+def attention(
+    part: int, parts: int, qkv: Any, cells: Any, ends: Any, heads: int, sliding_window: int, out: Any
+) -> None:
+    """Attention within each window. `cells` is a flat view of `qkv`. The threads share the work by head.
 
     It takes LANES queries at a time, one in each lane of a vector. Softmax then runs over the keys with whole vectors,
     and never has to add across lanes.
     """
     width, per_cell = out.shape[1], 4 // qkv.itemsize
-    head, start = width // heads, 0
+    head, row_cells, start = width // heads, 3 * width // per_cell, 0
     while start < len(ends) and start < ends[start] <= len(ends):
-        window, length = qkv[start : ends[start]], ends[start] - start
+        length = ends[start] - start
         # The scores are a strip of vectors, one for each key. The values are such a strip for every LANES columns.
         strip = (length + ROWS) * LANES
-        queries, scores, values = (
-            aligned_scratch(head * LANES),
-            aligned_scratch(strip),
-            aligned_scratch(head // LANES * strip),
-        )
-        reciprocals = aligned_scratch(LANES)
+        scores, values = aligned_scratch(strip), aligned_scratch(head // LANES * strip)
+        queries, reciprocals = aligned_scratch(head * LANES), aligned_scratch(LANES)
         for column in range(part * head, width, parts * head):
             for at in range(0, head, LANES):
-                _pack(window, 2 * width + column + at, 3 * width, length, values[at // LANES * strip :], qkv)
+                _pack(qkv, (3 * start + 2) * width + column + at, 3 * width, length, values[at // LANES * strip :], qkv)
             for first in range(0, length, LANES):
                 count = min(LANES, length - first)
                 # The keys that these queries can see. In bfloat16 a cell holds two keys, so the first must be even.
                 near, far = max(0, first - sliding_window) // 2 * 2, min(length, first + count + sliding_window)
-                _score(window[first : first + count], window[near:far], column, head, queries, scores)
+                first_query = (start + first) * row_cells + column // per_cell
+                first_key = (start + near) * row_cells + (width + column) // per_cell
+                _transpose(cells[first_query:], row_cells, count, head // per_cell, queries)
+                _score(queries, cells[first_key:], row_cells, far - near, head // per_cell, scores, qkv)
                 if sliding_window < length:
                     _mask(scores, far - near, first - near, sliding_window)
                 store(reciprocals, 0, full(1) / _exponentiate(scores, far - near, math.log2(math.e) / math.sqrt(head)))
@@ -98,16 +107,10 @@ def attention(part: int, parts: int, qkv: Any, ends: Any, heads: int, sliding_wi
 
 
 @inlined
-def _score(query_rows: Any, key_rows: Any, column: int, head: int, queries: Any, out: Any) -> None:
-    """For one head, write the dot product of each query in `query_rows` with each key in `key_rows`."""
-    per_cell, width = 4 // query_rows.itemsize, query_rows.shape[1] // 3
-    row_cells, depth = 3 * width // per_cell, head // per_cell
-    _transpose(
-        query_rows.reshape(-1).view(np.float32)[column // per_cell :], row_cells, len(query_rows), depth, queries
-    )
-    keys = key_rows.reshape(-1).view(np.float32)[(width + column) // per_cell :]
-    for key in range(0, len(key_rows), ROWS):
-        tile = matmul_tile(keys[key * row_cells :], (row_cells, 1), len(key_rows) - key, queries, depth, key_rows)
+def _score(queries: Any, keys: Any, row_cells: int, count: int, depth: int, out: Any, like: Any) -> None:
+    """For one head, write the dot product of each query with each of `count` keys, which have the type of `like`."""
+    for key in range(0, count, ROWS):
+        tile = matmul_tile(keys[key * row_cells :], (row_cells, 1), count - key, queries, depth, like)
         for row, score in enumerate(tile):
             store(out, (key + row) * LANES, score)
 

@@ -6,12 +6,14 @@ import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from umekomi_server.model.batch import Inputs
 from umekomi_server.model.devices.cpu import kernels
 from umekomi_server.model.devices.cpu.jit import as_numpy
+from umekomi_server.model.devices.cpu.norms import CpuAddNorm, CpuPreNorm
 from umekomi_server.model.devices.cpu.simd import LANES
 from umekomi_server.model.devices.ops import AddNorm, AttentionSpec, Ops, PreNorm
 
@@ -27,32 +29,10 @@ class CpuOps(Ops):
             self.map_shards = _shard_threads(shards, threads).map
 
     def add_norm(self, gain: Tensor, bias: Tensor, eps: float) -> AddNorm:
-        if len(gain) % LANES:
-            return super().add_norm(gain, bias, eps)
-        parameters = self.to_device(gain).numpy(), self.to_device(bias).numpy(), eps
-
-        def apply(x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
-            out = torch.empty_like(residual) if out is None else out
-            result = out.numpy()
-            kernels.add_norm(as_numpy(x), residual.numpy(), *parameters, result, result)
-            return out
-
-        return apply
+        return super().add_norm(gain, bias, eps) if len(gain) % LANES else CpuAddNorm(gain, bias, eps)
 
     def pre_norm(self, gain: Tensor, bias: Tensor, eps: float) -> PreNorm:
-        plain = super().pre_norm(gain, bias, eps)
-        if len(gain) % LANES:
-            return plain
-        parameters = self.to_device(gain).numpy(), self.to_device(bias).numpy(), eps
-
-        def apply(x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            if update is None:
-                return plain(x)
-            sums, out = torch.empty_like(x), torch.empty_like(x)
-            kernels.add_norm(as_numpy(update), x.numpy(), *parameters, sums.numpy(), out.numpy())
-            return sums, out
-
-        return apply
+        return super().pre_norm(gain, bias, eps) if len(gain) % LANES else CpuPreNorm(gain, bias, eps)
 
     def rotate(self, qkv: Tensor, inputs: Inputs, num_heads: int, rotary: Tensor) -> None:
         if rotary.shape[2] % LANES:
@@ -66,7 +46,9 @@ class CpuOps(Ops):
             return super().attend(qkv, inputs, spec)
         out = qkv.new_empty(rows, hidden_size)
         sliding_window = rows if spec.sliding_window is None else spec.sliding_window
-        kernels.attention(as_numpy(qkv), inputs.ends.numpy(), spec.num_heads, sliding_window, as_numpy(out))
+        values = as_numpy(qkv)
+        cells = values.reshape(-1).view(np.float32)
+        kernels.attention(values, cells, inputs.ends.numpy(), spec.num_heads, sliding_window, as_numpy(out))
         return out
 
 
