@@ -18,7 +18,8 @@ from umekomi_server.processes.machine import release_free_memory
 from umekomi_server.processes.messages import Message, from_wire, to_wire
 
 BUSY_POLL_SECONDS = 0.002
-_IDLE_SECONDS = 1  # A worker that has waited this long gives its free memory back to the system.
+# A worker that has waited this long gives its free memory back to the system. Taking it again can cost 0.1 s.
+_IDLE_SECONDS = 30
 _READ_BYTES = 1 << 20
 # msgpack's buffers never shrink. They are replaced after this much data, or they would keep the size of the largest
 # message for months.
@@ -45,6 +46,7 @@ class Channel:
         self.socket.sendall(self._pack(message))
 
     def send_ready(self, message: Message) -> None:
+        release_free_memory()
         self.send(message)
         self.has_sent_ready = True
 
