@@ -17,6 +17,7 @@ parser.add_argument("--texts", nargs="+", default=["short", "long"], choices=["s
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--precision", default="auto")
 parser.add_argument("--int8", action="store_true", help="in peers and accuracy, also run --precision int8")
+parser.add_argument("--emulate-gpu", action="store_true", help="in accuracy, also emulate a GPU's float16 on the CPU")
 parser.add_argument("--peer", action="append", help="only these peers")
 parser.add_argument(
     "--peer-precisions", nargs="+", default=[], choices=["bfloat16", "int8"], help="more exported peers"

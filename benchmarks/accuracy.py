@@ -2,12 +2,14 @@
 
 import contextlib
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks import workloads
-from umekomi_server import Server
+from umekomi_server import Embedder, Server
+from umekomi_server.model.devices import DEVICES
 
 TEXT_COSINE, TOKEN_COSINE = 0.999, 0.998
 
@@ -28,6 +30,10 @@ def run(arguments):
             server = stack.enter_context(Server(workloads.model(arguments.model), precision=precision))
             client = stack.enter_context(server.client())
             clients[client.status()["precision"]] = client
+        if arguments.emulate_gpu:
+            with mock.patch.dict(DEVICES, cpu="tests.support.float16:EmulatedGpu"):
+                emulated = stack.enter_context(Embedder(workloads.model(arguments.model), device="cpu"))
+            clients[emulated.status()["precision"]] = emulated
         layers = list(dict.fromkeys([*client.status()["pooling_layer"], -1]))
         found, sentence_vectors = defaultdict(list), defaultdict(list)
         for kind, all_texts in texts.items():

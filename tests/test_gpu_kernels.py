@@ -12,12 +12,13 @@ import transformers
 
 from support import checkpoints, reference
 from support.corpus import LONG, SENTENCES
+from support.float16 import EmulatedOps
 from umekomi import ServerError
 from umekomi_server import Embedder
 from umekomi_server.model.batch import Inputs
 from umekomi_server.model.devices import DEVICES
 from umekomi_server.model.devices.base import Device
-from umekomi_server.model.devices.ops import AttentionSpec, Ops
+from umekomi_server.model.devices.ops import Activation, AttentionSpec, Ops
 from umekomi_server.model.precision import Precision
 
 kernels = pytest.importorskip("umekomi_server.model.devices.cuda.kernels")
@@ -51,7 +52,7 @@ def triton_is_the_fast_path(monkeypatch):
 @pytest.mark.parametrize(
     ("model_class", "changes"),
     [
-        (transformers.BertModel, {}),
+        (transformers.BertModel, {"num_hidden_layers": 4}),  # enough to go on from float32 in float16
         (transformers.ModernBertModel, {"local_attention": 16, "pad_token_id": 0, "mlp_bias": True}),
         (
             transformers.ModernBertModel,
@@ -60,7 +61,7 @@ def triton_is_the_fast_path(monkeypatch):
     ],
 )
 def test_packed_texts_match_transformers_one_at_a_time(tmp_path, model_class, changes):
-    model = checkpoints.bert_folder(tmp_path, model_class=model_class, **SHALLOW, **changes)
+    model = checkpoints.bert_folder(tmp_path, model_class=model_class, **SHALLOW | changes)
     texts = [*SENTENCES[:5], LONG[:140], "", LONG[:80]]
     with Embedder(tmp_path) as embedder:
         assert embedder.status()["precision"] == "float16 (Triton)"
@@ -82,6 +83,51 @@ def test_padding_stays_finite_and_cannot_reach_a_text():
     got = attention(qkv, Inputs.of(table, []))[:10]
     query, key, value = qkv[:10].double().split(32, 1)
     torch.testing.assert_close(got.double(), (query @ key.T / 32**0.5).softmax(1) @ value, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "step", ["linear", "gelu", "gated", "mlp", "add_norm", "pre_norm", "attention", "local attention"]
+)
+def test_the_emulation_rounds_as_the_kernels_do(step):
+    """A rounding that one of the two lacked would change the last bit of a quarter of the values, or more."""
+    torch.manual_seed(0)
+    x, residual, weight, bias = (
+        torch.randn(70, 192).half(),
+        torch.randn(70, 192),
+        torch.randn(128, 192),
+        torch.randn(192),
+    )
+    table = torch.zeros(5, 70, dtype=torch.int32)
+    table[2], table[4] = torch.arange(70), 70
+    angles = torch.randn(70, 16)
+
+    def run(ops):
+        own, stream = x.to(ops.device, copy=True), residual.to(ops.device)
+        if step == "add_norm":
+            return ops.add_norm(bias, bias, 1e-5)(own, stream.half())
+        if step == "pre_norm":
+            return ops.pre_norm(bias, bias, 1e-5)(stream, own)[1]
+        if step == "mlp":
+            up, down = ops.mlp((weight / 14, bias[:128]), (weight.T / 11, bias), Activation.GELU)
+            return down(up(own))
+        if "attention" in step:
+            rotary = ops.to_device(torch.stack([angles.cos(), angles.sin()], 1))
+            spec = AttentionSpec(2, 40, rotary) if step == "local attention" else AttentionSpec(2)
+            return ops.attention(spec)(own, Inputs.of(table.to(ops.device), [(70, 1)]))
+        build = ops.gated_linear if step == "gated" else ops.linear
+        return build(weight / 14, bias[:128], Activation.NONE if step == "linear" else Activation.GELU)(own)
+
+    real, emulated = run(kernels.TritonOps(DEVICE)).cpu(), run(EmulatedOps(torch.device("cpu")))
+    assert EmulatedOps.float32_layers == kernels.TritonOps.float32_layers
+    assert real.dtype == emulated.dtype and (real == emulated).float().mean() > 0.95
+
+
+def test_a_loud_unit_is_not_rounded_to_float16():
+    """Its 1000.25 lies halfway between two float16 values, and the second layer takes the 1000 off again."""
+    up, up_bias, down = torch.zeros(256, 32), torch.zeros(256), torch.zeros(32, 256)
+    up[200, 0], up_bias[200], down[0, 200] = 0.25, 1000, 1
+    first, second = kernels.TritonOps(DEVICE).mlp((up, up_bias), (down, torch.full([32], -1000)), Activation.GELU)
+    assert second(first(torch.ones(1, 32, device=DEVICE)))[0, 0] == 0.25
 
 
 def test_a_poisoned_text_is_computed_in_float32_or_fails_alone_and_spoils_no_neighbour(tmp_path):

@@ -1,5 +1,6 @@
 """The accuracy table, with real weights from the hub."""
 
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,12 +13,14 @@ from sentence_transformers import SentenceTransformer
 from support import corpus, reference
 from support.corpus import LONG, SENTENCES
 from umekomi_server import Embedder, Server
+from umekomi_server.model.devices import DEVICES
 from umekomi_server.model.devices.cpu.device import has_bfloat16
 from umekomi_server.settings import DEFAULT_MODEL
 
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 TEXTS = [*SENTENCES, "".join(SENTENCES)]
 PRECISIONS = ["auto", "float32"]
+WORST = {"247eabce", "1f672b01", "07ba3631", "3a9cbdcf", "6d804701", "823e786f"}  # JSQuAD paragraphs, by SHA-256
 
 
 def outputs_of(name, texts):
@@ -57,6 +60,25 @@ def test_the_default_model_gives_what_sentence_transformers_gives(precision):
         got, SentenceTransformer(DEFAULT_MODEL, device="cpu").encode(composed), status["precision"]
     )
     assert status["max_seq_len"] == 128
+
+
+@pytest.mark.parametrize("path", ["auto", "a GPU's float16, emulated"])
+def test_the_paragraphs_that_rounding_moves_furthest_stay_near_float32(monkeypatch, path):
+    """The `accuracy` benchmark finds them. In each, multilingual BERT multiplies the rounding of one token.
+
+    So the last bits of a CPU's own arithmetic decide which is worst, and one alone may fall a little under 0.999.
+    """
+    texts = [text for text in corpus.jsquad_paragraphs() if hashlib.sha256(text.encode()).hexdigest()[:8] in WORST]
+    assert len(set(texts)) == len(WORST)
+    if path != "auto":
+        monkeypatch.setitem(DEVICES, "cpu", "support.float16:EmulatedGpu")
+    with Embedder(MULTILINGUAL, device="auto" if path == "auto" else "cpu") as embedder:
+        assert path == "auto" or embedder.status()["precision"] == "float16 (emulated)"
+        got = [embedder.encode(texts, pooling_layer=layer, overflow="truncate") for layer in (-2, -1)]
+    outputs = outputs_of(MULTILINGUAL, texts)
+    for layer, vectors in zip((-2, -1), got):
+        cosines = reference.cosines(vectors, [reference.pooled(output, [layer]) for output in outputs])
+        assert cosines.mean() >= 0.999 and np.median(cosines) >= 0.9995
 
 
 def test_the_default_model_scores_0_778_on_jsts():

@@ -7,7 +7,7 @@ from triton.compiler import ASTSource
 from umekomi_server.model.devices.cuda import kernels
 
 SIZES = {"WIDTH": 768, "LANES": 1024, "HEAD": 64, "QUERIES": 64, "KEYS": 32, "INNER": 3072, "TILE": 128, "STEP": 64}
-SIZES |= {"HEADS": 12, "GATED": True}
+SIZES |= {"HEADS": 12, "GATED": True, "REMAINDERS": 128}
 TYPES = {"starts": "*i32", "ends": "*i32", "tokens": "i32", "sliding_window": "i32", "eps": "fp32", "scale": "fp32"}
 TYPES |= {"positions": "*i32", "rotary": "*fp32"}
 

@@ -24,7 +24,7 @@ Layer = Callable[[Tensor, Inputs, "Tensor | None"], Tensor]
 class Architecture(abc.ABC):
     embeddings: Embeddings
     layers: Sequence[Layer]
-    hidden_dtype: torch.dtype  # of what the layers return
+    hidden_dtypes: Sequence[torch.dtype]  # of what the embeddings and each layer return
     # The heads run in float32 on one row for each window: its first token's, or with `heads_read_mean` its mean.
     pooler: Function | None = None
     classifier: Function | None = None

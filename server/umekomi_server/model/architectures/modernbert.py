@@ -17,9 +17,9 @@ from umekomi_server.spec.model_spec import ModelSpec
 
 
 class ModernBert(Architecture):
-    hidden_dtype = torch.float32  # The residual stream is never normalised, and grows beyond float16's range.
-
     def __init__(self, config: dict[str, Any], spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        # The residual stream is never normalised, and grows beyond float16's range.
+        self.hidden_dtypes = [torch.float32] * (spec.num_layers + 1)
         every = config.get("global_attn_every_n_layers", 3)
         layer_types = config.get("layer_types") or [
             "sliding_attention" if n % every else "full_attention" for n in range(spec.num_layers)

@@ -18,6 +18,7 @@ from umekomi_server.model.batch import Inputs
 from umekomi_server.model.precision import Precision
 
 Function = Callable[[Tensor], Tensor]
+WeightAndBias = tuple[Tensor, Tensor]
 Attention = Callable[[Tensor, Inputs], Tensor]  # from each token's queries, keys and values, side by side in a row
 
 
@@ -37,7 +38,7 @@ class AttentionSpec(NamedTuple):
 
 class AddNorm(Protocol):
     def __call__(self, x: Tensor, residual: Tensor, out: Tensor | None = None) -> Tensor:
-        """Return the norm of the sum, written into `out` if that is given. It may overwrite `x`."""
+        """Return the norm of the sum, in `out` if given, or else in the residual's type. It may overwrite `x`."""
 
 
 class PreNorm(Protocol):
@@ -56,6 +57,7 @@ class Ops:
     precision = Precision.FLOAT32
     library = "torch"  # as `status` shows it
     hidden_dtype = torch.float32  # of what passes between layers
+    float32_layers = 0  # So many of the first layers keep their residual stream in float32 all the same.
     embedding_dtype = torch.float32  # of the table of word embeddings
     needs_calibration = False
     # How many shards of a batch can run at once. None means one, whose windows need not be sorted by length.
@@ -86,6 +88,10 @@ class Ops:
         half = len(weight) // 2
         activated, gate = self.linear(weight[:half], bias[:half], activation), self.linear(weight[half:], bias[half:])
         return lambda x: activated(x) * gate(x)
+
+    def mlp(self, up: WeightAndBias, down: WeightAndBias, activation: Activation) -> tuple[Function, Function]:
+        """Two linear layers with an activation between them. Only the second may read what the first returns."""
+        return self.linear(*up, activation), self.linear(*down)
 
     def residual_linear(self, weight: Tensor, bias: Tensor) -> ResidualLinear:
         """This is for a sum that no norm takes next. `add_norm` and `pre_norm` do their own adding."""

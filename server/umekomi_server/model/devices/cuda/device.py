@@ -33,6 +33,8 @@ class CudaDevice(Device):
         if self.torch_device.index >= torch.cuda.device_count():
             raise SetupError(f"there is no GPU {name}: torch {torch.__version__} sees {torch.cuda.device_count()}")
         torch.cuda.set_device(self.torch_device)
+        # Otherwise cuBLAS may split a small product into parts, and add those in float16.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     @classmethod
     def available(cls) -> list[str]:

@@ -23,12 +23,12 @@ class GraphedEncoder(PackedEncoder):
         super().__init__(architecture, ops)
         device = ops.device
         # Leave out the sizes whose outputs would take over a quarter of the GPU's free memory.
-        row_bytes = (len(architecture.layers) + 1) * hidden_size * architecture.hidden_dtype.itemsize
+        row_bytes = hidden_size * sum(dtype.itemsize for dtype in architecture.hidden_dtypes)
         self._sizes = [size for size in _SIZES if size * row_bytes < torch.cuda.mem_get_info(device)[0] / 4]
         table = torch.zeros(5 * self._sizes[-1], dtype=torch.int32, device=device)
         self._tables = {size: table[: 5 * size].view(5, size) for size in self._sizes}
-        shape = (len(architecture.layers) + 1, self._sizes[-1], hidden_size)
-        self._outputs = list(torch.zeros(shape, dtype=architecture.hidden_dtype, device=device))
+        shape = self._sizes[-1], hidden_size
+        self._outputs = [torch.zeros(shape, dtype=dtype, device=device) for dtype in architecture.hidden_dtypes]
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         torch.cuda.synchronize(device)
         with torch.cuda.stream(stream):
@@ -54,7 +54,7 @@ class GraphedEncoder(PackedEncoder):
         steps += [
             partial(layer, x, inputs, out) for layer, x, out in zip(self.architecture.layers, outputs, outputs[1:])
         ]
-        for step in steps[:3]:  # Kernels are compiled and chosen on first use, which can't be captured.
+        for step in steps:  # Kernels are compiled and chosen on first use, which can't be captured.
             step()
         graphs = [torch.cuda.CUDAGraph() for _ in steps]
         for graph, step in zip(graphs, steps):

@@ -12,7 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from umekomi_server.model.batch import Inputs
-from umekomi_server.model.devices.ops import ACTIVATIONS, Activation, AddNorm, AttentionSpec, Function, Ops, PreNorm
+from umekomi_server.model.devices.cuda.remainders import REMAINDERS, with_loudest_units_copied
+from umekomi_server.model.devices.ops import (
+    ACTIVATIONS,
+    Activation,
+    AddNorm,
+    AttentionSpec,
+    Function,
+    Ops,
+    PreNorm,
+    WeightAndBias,
+)
 from umekomi_server.model.precision import Precision
 
 _QUERIES, _KEYS = 64, 32  # in one tile of the attention kernel
@@ -99,6 +109,7 @@ def _attention(
 def _linear_gelu(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     WIDTH: tl.constexpr, INNER: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, GATED: tl.constexpr,
+    REMAINDERS: tl.constexpr,
 ) -> None:  # fmt: skip
     # cuBLASLt can fuse only the tanh form of GELU, which moves real BERT's token vectors to a cosine of 0.9996.
     row = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -117,6 +128,8 @@ def _linear_gelu(
     gelu = tl.fdiv(total, 1 + tl.exp2(total * ((0.0010238 * square - 0.10683446) * square - 2.3010568)))
     if GATED:
         gelu *= gate
+    if REMAINDERS:
+        gelu = tl.where(unit[None, :] < INNER - REMAINDERS, gelu, gelu - gelu.to(tl.float16).to(tl.float32))
     tl.store(out + row[:, None] * INNER + unit[None, :], gelu, row[:, None] < tokens)
 
 
@@ -124,7 +137,8 @@ class TritonOps(Ops):
     """The shapes of all its work depend on the number of tokens alone, so a CUDA graph can capture it."""
 
     precision, library = Precision.FLOAT16, "Triton"
-    hidden_dtype = embedding_dtype = torch.float16
+    hidden_dtype = torch.float16
+    float32_layers = 3  # Later layers can multiply what these round off a hundredfold.
     max_shards = None
 
     def linear(self, weight: Tensor, bias: Tensor, activation: Activation = Activation.NONE) -> Function:
@@ -141,9 +155,17 @@ class TritonOps(Ops):
         weight, bias = (torch.stack(both.chunk(2), 1).flatten(0, 1) for both in (weight, bias))
         return self._fused_gelu(weight, bias, is_gated=True)
 
+    def mlp(self, up: WeightAndBias, down: WeightAndBias, activation: Activation) -> tuple[Function, Function]:
+        if activation is not Activation.GELU or not _fills_tiles(up[0]):
+            return super().mlp(up, down, activation)
+        up, down = with_loudest_units_copied(up, down)
+        return self._fused_gelu(*up, is_gated=False, remainders=REMAINDERS), self.linear(*down)
+
     def add_norm(self, gain: Tensor, bias: Tensor, eps: float) -> AddNorm:
         launch = self._norm_kernel(gain, bias, eps)
-        return lambda x, residual, out=None: launch(x, residual, None, torch.empty_like(x) if out is None else out)
+        return lambda x, residual, out=None: launch(
+            x, residual, None, torch.empty_like(residual) if out is None else out
+        )
 
     def pre_norm(self, gain: Tensor, bias: Tensor, eps: float) -> PreNorm:
         launch = self._norm_kernel(gain, bias, eps)
@@ -170,8 +192,8 @@ class TritonOps(Ops):
         )  # fmt: skip
         return out
 
-    def _fused_gelu(self, weight: Tensor, bias: Tensor, is_gated: bool) -> Function:
-        weight, bias = self.to_device(weight, torch.float16), self.to_device(bias, torch.float16)
+    def _fused_gelu(self, weight: Tensor, bias: Tensor, is_gated: bool, remainders: int = 0) -> Function:
+        weight, bias = self.to_device(weight, torch.float16), self.to_device(bias)
         units, width = weight.shape
         inner = units // 2 if is_gated else units
 
@@ -180,7 +202,7 @@ class TritonOps(Ops):
             tile, warps = (128, 8) if len(x) > 512 else (64, 4)
             _linear_gelu[units // tile, triton.cdiv(len(x), tile)](
                 x.half(), weight, bias, out, len(x), width, inner, tile, 32 if width % 64 else 64, is_gated,
-                num_warps=warps, num_stages=3,
+                remainders, num_warps=warps, num_stages=3,
             )  # fmt: skip
             return out
 
