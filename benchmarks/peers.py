@@ -121,11 +121,12 @@ def precision_of(name):
     return next((dtype for dtype in ("bfloat16", "float16", "int8") if dtype in name), "float32")
 
 
-def print_lowest_cosines(peers):
+def print_lowest_cosines(ours, peers):
     found = {name: peer.vectors() for name, peer in peers.items() if isinstance(peer, SentenceTransformers)}
     exact = {}
     for name in reversed([name for name in found if precision_of(name) == "float32"]):
         exact |= found[name]
+    found = {name: dict(zip(exact, encode(list(exact)))) for name, encode in ours.items()} | found
     print("lowest cosine to float32, of the texts that were timed:")
     for name, vectors in found.items():
         if texts := [text for text in vectors if text in exact]:
@@ -183,4 +184,4 @@ def run(arguments):
         measures = {name: latency(encode) for name, encode in ours.items()}
         measures |= {name: peer.latency for name, peer in peers.items() if "processes" not in name}
         compare("one text", measures, workloads.batches("short", 200 if gpu() else 20, arguments.rounds), "ms")
-        print_lowest_cosines(peers)
+        print_lowest_cosines(ours, peers)
