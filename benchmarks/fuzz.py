@@ -20,7 +20,7 @@ OPTIONS = {
 }
 SEEDS = {
     "messages": msgpack.packb(
-        [1, 0, 7, "me", msgpack.packb(["encode", OPTIONS]), 2, msgpack.packb(["猫", ["a", "b"]])]
+        [2, 0, 7, "me", msgpack.packb(["encode", OPTIONS]), 2, msgpack.packb(["猫", ["a", "b"]]), "embed"]
     ),
     "jumanpp": ANSWER.encode(),
 }

@@ -5,8 +5,7 @@ import sys
 
 from umekomi import BertClient, UmekomiError
 from umekomi_server import Server
-from umekomi_server.cli.settings_flags import add_flags, given_settings
-from umekomi_server.settings import Settings
+from umekomi_server.cli.settings_flags import add_serve_flags, configuration_source
 
 SENTENCES = [
     "猫がソファの上で眠っている。",
@@ -16,9 +15,10 @@ SENTENCES = [
 ]
 
 parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
-add_flags(parser, Settings)
+add_serve_flags(parser)
 try:
-    with Server(**given_settings(parser.parse_args(), Settings)) as server, BertClient(server.address) as bert:
+    flags, variables, config = configuration_source(parser.parse_args())
+    with Server(config=config, **variables | flags) as server, BertClient(server.address) as bert:
         print("{model}: segmenter {segmenter}, {device}, {precision}\n".format(**bert.status()))
         print(" | ".join(bert.tokenize(SENTENCES[0]).words), end="\n\n")
         for sentence, row in zip(SENTENCES, bert.similarity(SENTENCES)):

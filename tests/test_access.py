@@ -13,8 +13,8 @@ from support.processes import UMEKOMI_SERVER
 from support.reference import assert_same
 from umekomi import AuthError, BertClient, InputError, SetupError
 from umekomi_server import Server
-from umekomi_server.serving.access import Key
-from umekomi_server.settings import Settings
+from umekomi_server.serving.keys import KeyFile
+from umekomi_server.settings import ServerSettings
 from umekomi_server.text.normalize import widen
 from umekomi_shared.addresses import Address
 
@@ -39,8 +39,8 @@ def printed_key(key_file, *flags):
     [("127.0.0.1", False), ("localhost", False), ("::1", False), ("0.0.0.0", True), ("::", True), ("gpu-box", True)],
 )
 def test_any_address_but_loopback_needs_the_key_unless_told_otherwise(host, needs_key):
-    assert Settings(host=host).needs_key == needs_key
-    assert not Settings(host=host, no_auth=True).needs_key
+    assert ServerSettings(host=host).needs_key == needs_key
+    assert not ServerSettings(host=host, no_auth=True).needs_key
 
 
 def test_the_one_string_that_key_prints_is_all_that_a_client_needs(tiny, locked, key_file):
@@ -55,7 +55,7 @@ def test_the_one_string_that_key_prints_is_all_that_a_client_needs(tiny, locked,
 
 
 def test_a_wrong_or_missing_key_is_a_clear_error(locked, server, tmp_path):
-    right, other = Address.parse(locked.address), Key.load(tmp_path / "other").for_clients
+    right, other = Address.parse(locked.address), KeyFile(tmp_path / "other").read_or_make().credentials("shared")
     wrong = [dataclasses.replace(right, key=key) for key in (b"", other, right.key[:32] + other[32:])]
     for address in [*wrong, dataclasses.replace(Address.parse(server.address), key=other)]:
         with pytest.raises(AuthError, match="umekomi-server key"):
@@ -67,7 +67,7 @@ def test_the_key_is_kept_until_it_is_replaced_and_must_stay_private(tmp_path):
     assert printed_key(tmp_path / "key") == first != printed_key(tmp_path / "key", "--replace")
     (tmp_path / "key").chmod(0o644)
     with pytest.raises(SetupError, match="other users can read"):
-        Key.load(tmp_path / "key")
+        KeyFile(tmp_path / "key").read_or_make()
 
 
 def overheard(address, text):
@@ -111,8 +111,11 @@ def test_only_the_public_port_can_be_connected_to(locked):
     "form", ["{}＠box:5550", "{}", "{}box:5550", "{} box", "box:5550@{}", "box@{}:5550", "{}%40box", "{}@box：5550"]
 )
 def test_a_mistyped_address_never_shows_its_key(tmp_path, form):
-    key = Key.load(tmp_path / "key")
-    for secret in (Address("box", 1, key.for_clients).connection_string.partition("@")[0], key.bearer):
+    key = KeyFile(tmp_path / "key").read_or_make()
+    for secret in (
+        Address("box", 1, key.credentials("shared")).connection_string.partition("@")[0],
+        key.bearer("shared"),
+    ):
         for typed in (secret, f"{secret[:30]}\n{secret[30:]}", widen(secret)):
             with pytest.raises(InputError) as raised:
                 BertClient(form.format(typed))
@@ -123,4 +126,4 @@ def test_with_no_home_the_key_asks_for_a_place(monkeypatch):
     monkeypatch.delenv("HOME", raising=False)
     monkeypatch.setattr("os.getuid", lambda: 1_999_999_999)  # who is in no passwd file
     with pytest.raises(SetupError, match="set HOME, or choose a --key-file"):
-        Key.load(Settings.key_file)
+        KeyFile(ServerSettings.key_file)

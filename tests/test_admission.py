@@ -67,3 +67,9 @@ def test_nothing_is_held_once_every_chunk_is_released(offers):
         admission.release(chunk)
         admission.release(chunk)  # as happens to a large reply that its client is slow to read
     assert (admission.held_bytes, admission.open_chunks) == (0, {})
+
+
+def test_a_user_with_a_key_gets_no_more_room_by_opening_more_connections():
+    admission = Admission(CAPACITY)
+    chunks = [PendingChunk(b"%d" % at, 1, f"caller {at}", b"", 1, None, 0.0, "tanaka") for at in range(100)]
+    assert sum(admission.admit(chunk, MIB - 1024) for chunk in chunks) == 30

@@ -18,9 +18,9 @@ from support.processes import UMEKOMI, UMEKOMI_SERVER, free_port
 from support.reference import assert_same
 from umekomi import BertClient, SetupError
 from umekomi_server import Server
-from umekomi_server.cli.settings_flags import add_flags, given_settings
+from umekomi_server.cli.settings_flags import add_flags, given_flags, given_variables
 from umekomi_server.processes.machine import cpu_quotas
-from umekomi_server.settings import Settings
+from umekomi_server.settings import ServedModelSettings, ServerSettings
 from umekomi_shared.addresses import Address
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
@@ -58,18 +58,25 @@ def test_systemd_accepts_the_unit(tmp_path):
     assert (run.returncode, "umekomi" in run.stderr) == (0, False)
 
 
+def given(*flags):
+    parser, kinds = argparse.ArgumentParser(), (ServerSettings, ServedModelSettings)
+    for kind in kinds:
+        add_flags(parser, kind)
+    arguments = parser.parse_args(flags)
+    return given_variables(arguments, *kinds) | given_flags(arguments, *kinds)
+
+
 def test_every_flag_has_a_variable_which_the_flag_overrules(monkeypatch):
-    parser = argparse.ArgumentParser()
-    add_flags(parser, Settings)
-    for field in dataclasses.fields(Settings):
-        monkeypatch.setenv(f"UMEKOMI_{field.name.upper()}", "1")
+    names = {field.name for kind in (ServerSettings, ServedModelSettings) for field in dataclasses.fields(kind)}
+    for name in names:
+        monkeypatch.setenv(f"UMEKOMI_{name.upper()}", "1")
     monkeypatch.setenv("UMEKOMI_POOLING_LAYER", "-2,-1")
-    given = given_settings(parser.parse_args(["--port", "7"]), Settings)
-    assert set(given) == {field.name for field in dataclasses.fields(Settings)}
-    assert [given[name] for name in ("port", "http_port", "no_auth", "pooling_layer")] == [7, 1, True, [-2, -1]]
+    found = given("--port", "7")
+    assert set(found) == names
+    assert [found[name] for name in ("port", "http_port", "no_auth", "pooling_layer")] == [7, 1, True, [-2, -1]]
     monkeypatch.setenv("UMEKOMI_NO_AUTH", "perhaps")
     with pytest.raises(SetupError, match="UMEKOMI_NO_AUTH is 'perhaps'"):
-        given_settings(parser.parse_args([]), Settings)
+        given()
 
 
 V1 = "11:cpuset:/other\n4:cpu,cpuacct:/docker/abc\n0::/\n"
@@ -96,9 +103,7 @@ def test_a_cpu_quota_is_read_under_both_versions_of_cgroups(tmp_path, groups, fi
 def settings_under(monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    parser = argparse.ArgumentParser()
-    add_flags(parser, Settings)
-    return given_settings(parser.parse_args([]), Settings)
+    return given()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Which worker gets which batch. The pools have no I/O, so the tests play the workers and the clock."""
 
 import itertools
+from collections import Counter
 
 import pytest
 
@@ -10,10 +11,11 @@ from umekomi_server.outputs import planner
 from umekomi_server.processes.messages import Computed, TaskError, Tokenized
 from umekomi_server.processes.supervisor import Role, Worker, WorkerState
 from umekomi_server.serving.admission import Admission
+from umekomi_server.serving.device_queues import DeviceQueues
 from umekomi_server.serving.model_pool import ModelPool
-from umekomi_server.serving.pending import PendingChunk
+from umekomi_server.serving.pending import ANONYMOUS, PendingChunk
 from umekomi_server.serving.scheduler import Scheduler
-from umekomi_server.serving.stats import Stats
+from umekomi_server.serving.stats import ModelStats
 from umekomi_server.serving.tokenizer_pool import TokenizerPool
 from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_server.spec.tokens import Piece, TokenizedChunk
@@ -30,33 +32,59 @@ def scheduler():
     return Scheduler()
 
 
-def add_chunk(scheduler, size, layer=-1, arrived_at=0.0):
+def add_chunk(scheduler, size, layer=-1, arrived_at=0.0, user=ANONYMOUS):
     options = Options.checked("encode", {"pooling_layer": layer}).packed
-    chunk = PendingChunk(b"client", next(IDS), f"caller {next(IDS)}", options, 1, PLAN_OF(options), arrived_at)
+    chunk = PendingChunk(b"client", next(IDS), f"caller {next(IDS)}", options, 1, PLAN_OF(options), arrived_at, user)
     scheduler.add(chunk, bytes(size))
     return chunk
 
 
-def add_pieces(scheduler, count, tokens=100, **chunk_settings):
-    chunk = add_chunk(scheduler, BULK, **chunk_settings)
-    (task,) = scheduler.take_texts(1, small=False)
+def add_pieces(scheduler, count, tokens=100, size=BULK, **chunk_settings):
+    chunk = add_chunk(scheduler, size, **chunk_settings)
+    (task,) = scheduler.take_texts(1, small=chunk.is_small)
     scheduler.tokenized(task, [Piece(bytes(4 * tokens), at) for at in range(count)], b"", 0)
     return chunk
 
 
 def tokenizers(scheduler, count, admission=None):
-    pool = TokenizerPool(scheduler, admission or Admission(1 << 30), Stats())
+    pool = TokenizerPool(scheduler, admission or Admission(1 << 30), ModelStats())
     for _ in range(count):
         pool.add(Worker(Role.TOKENIZER, WorkerState.READY))
     return pool
 
 
-def models(scheduler, *paces):
-    pool = ModelPool(scheduler, Stats())
-    for pace in paces:
+def models(scheduler, *paces, queues=None):
+    """A worker on each of several devices."""
+    pool, queues = ModelPool(scheduler, ModelStats()), queues or DeviceQueues()
+    for number, pace in enumerate(paces):
         pool.add(worker := Worker(Role.MODEL, WorkerState.READY))
-        pool.on_ready(worker, pace)
+        queues.add(f"cuda:{number}", pace, pool, worker)
+    pool.dispatch = queues.dispatch
     return pool
+
+
+class SharedDevice:
+    """Models that take so many seconds for a token."""
+
+    def __init__(self, *speeds, pace=PACE):
+        self.queues, self.speeds, self.now = DeviceQueues(), speeds, 0.0
+        self.schedulers = [Scheduler() for _ in speeds]
+        self.pools = [models(scheduler, pace, queues=self.queues) for scheduler in self.schedulers]
+
+    def run_a_batch(self):
+        """Return the number of its model, and its seconds by user."""
+        ((worker, batch),) = self.queues.dispatch(self.now)
+        number = [pool.workers[0] for pool in self.pools].index(worker)
+        pool, seconds = self.pools[number], Counter()
+        for task in pool._loads[worker].tasks:
+            seconds[task.chunk.user] += task.cost * task.chunk.plan.layer_fraction * self.speeds[number]
+        self.now += seconds.total()
+        pool.on_result(worker, Computed([b""] * len(batch.tasks), []), self.now)
+        return number, seconds
+
+    def shares(self, batches=300):
+        seconds = sum((self.run_a_batch()[1] for _ in range(batches)), Counter())
+        return {user: seconds[user] / seconds.total() for user in seconds}
 
 
 def sizes_sent(pool, now=0.0):
@@ -169,3 +197,56 @@ def test_after_a_crash_each_task_runs_alone_and_a_text_that_kills_two_workers_fa
         pool.on_death(worker)
     assert scheduler.take_finished() == [chunk]
     assert str(chunk.error) == "texts[0] made a model worker crash or hang, twice"
+
+
+def test_users_share_a_device_by_its_time_whatever_their_models_and_layers():
+    device = SharedDevice(1e-3, 5e-5)
+    add_pieces(device.schedulers[0], 3000, tokens=30, user="on the slow model")
+    add_pieces(device.schedulers[1], 9000, user="on the quick model")
+    add_pieces(device.schedulers[1], 30_000, user="on one of its four layers", layer=0)
+    assert list(device.shares().values()) == pytest.approx([1 / 3] * 3, abs=0.02)
+
+
+def test_more_connections_and_more_models_gain_a_user_nothing():
+    device = SharedDevice(2e-4, 2e-4)
+    for scheduler in device.schedulers * 5:
+        add_pieces(scheduler, 1000, user="many jobs")
+    add_pieces(device.schedulers[0], 9000, user="one job")
+    seconds, answered = Counter(), 64
+    for _ in range(600):
+        for _ in range(answered):  # Each of 64 connections sends a sentence as soon as its last is answered.
+            add_pieces(device.schedulers[1], 1, 20, SMALL, user="many sentences")
+        seconds += device.run_a_batch()[1]
+        answered = sum(chunk.is_small for chunk in device.schedulers[1].take_finished())
+    assert [share / seconds.total() for share in seconds.values()] == pytest.approx([1 / 3] * 3, abs=0.02)
+
+
+def test_one_users_jobs_take_turns_within_a_model_and_between_models():
+    device = SharedDevice(2e-4, 2e-4)
+    _, short_job = [add_pieces(device.schedulers[0], count, user="tanaka") for count in (1000, 4)]
+    add_pieces(device.schedulers[1], 1000, user="tanaka")
+    assert [device.run_a_batch()[0] for _ in range(4)] == [0, 1, 0, 1]
+    assert device.schedulers[0].take_finished() == [short_job]
+
+
+def test_a_small_request_to_one_model_is_next_whatever_bulk_work_the_others_have():
+    device = SharedDevice(2e-4, 2e-4, 2e-4, 2e-4)
+    for number in range(3):
+        add_pieces(device.schedulers[number], 2000, user=f"bulk {number}")
+    for gap in [1, 2, 3, 5] * 10:
+        for _ in range(gap):
+            device.run_a_batch()
+        add_pieces(device.schedulers[3], 1, 20, SMALL, user="light")
+        assert device.run_a_batch()[0] == 3
+
+
+def test_a_model_has_its_device_to_itself_unless_its_worker_is_far_behind():
+    device = SharedDevice(2e-4, 2e-4, pace=PACE._replace(batches_in_flight=2))
+    first, second = device.pools
+    add_pieces(first.scheduler, 100)
+    assert [worker for worker, _ in device.queues.dispatch(0)] == first.workers * 2
+    add_pieces(second.scheduler, 1)
+    first.requeue_late_batches(1)
+    assert not device.queues.dispatch(1)
+    first.requeue_late_batches(3)
+    assert [worker for worker, _ in device.queues.dispatch(3)] == second.workers

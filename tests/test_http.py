@@ -61,7 +61,9 @@ def test_the_openai_package_understands_models_and_errors(tiny, server):
 
 
 def test_langchain_gets_the_native_clients_vectors(server, client):
-    chain = OpenAIEmbeddings(base_url=f"{server.http_url}/v1", api_key="unused", check_embedding_ctx_length=False)
+    chain = OpenAIEmbeddings(
+        model="any", base_url=f"{server.http_url}/v1", api_key="unused", check_embedding_ctx_length=False
+    )
     assert_same(chain.embed_documents(SENTENCES), client.encode(SENTENCES, normalize=True))
 
 
@@ -214,6 +216,8 @@ def test_the_page_shows_words_and_similarities_and_keeps_markup_as_text(server, 
         expect(page.locator("#tokens li").last.locator(".word")).to_have_text(["猫", "と", "鸚鵡"])
         expect(page.locator("#tokens li").last.locator(".unknown")).to_have_text(["[UNK]", "鸚鵡"])
         expect(page.locator("#workers")).to_contain_text("tokenizer")
+        expect(page.locator("#models")).to_contain_text(client.status()["name"])
+        expect(page.locator("#users")).to_contain_text("(anyone)")
         assert page.locator("main script, main img").count() == 0
         assert page.evaluate("window.ran") is None
     assert all(url.startswith(server.http_url) for url in asked)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -11,12 +12,25 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from umekomi import InputError
 from umekomi_server.pipeline import Stage
 from umekomi_server.processes.messages import ModelTaskKind
+from umekomi_server.serving.fair_queue import Shares
 from umekomi_server.serving.pending import PendingChunk
 from umekomi_server.serving.scheduler import Scheduler
 
+PLAN = SimpleNamespace(layer_fraction=1)
+
+
+class WithOneDevice(Scheduler):
+    def __init__(self):
+        super().__init__()
+        self.shares = Shares()
+
+    def take_pieces(self, budget):
+        (line,) = self.shares.line_up([self.pieces])
+        return self.shares.take(self.pieces, line, budget)
+
 
 def chunk_of(scheduler, caller, size, id=0):
-    chunk = PendingChunk(b"client", id, caller, b"", 1, None, 0.0)
+    chunk = PendingChunk(b"client", id, caller, b"", 1, PLAN, 0.0)
     scheduler.add(chunk, bytes(size))
     return chunk
 
@@ -33,7 +47,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.scheduler, self.ids = Scheduler(), itertools.count()
+        self.scheduler, self.ids = WithOneDevice(), itertools.count()
         self.pieces, self.expected, self.running = {}, {}, []
         self.answers, self.dropped, self.excused = Counter(), set(), set()
 
@@ -109,7 +123,7 @@ TestEachChunkIsAnsweredExactlyOnce.settings = settings(max_examples=150, statefu
 
 
 def test_callers_share_by_tokens_whatever_their_sizes_and_backlogs():
-    scheduler, served = Scheduler(), Counter()
+    scheduler, served = WithOneDevice(), Counter()
     tokenized(scheduler, "many small pieces", pieces=5000, tokens=30)
     tokenized(scheduler, "few large pieces", pieces=100, tokens=500)
     for _ in range(50):
@@ -119,7 +133,7 @@ def test_callers_share_by_tokens_whatever_their_sizes_and_backlogs():
 
 
 def test_callers_share_the_tokenizers_too():
-    scheduler = Scheduler()
+    scheduler = WithOneDevice()
     for caller in ["early"] * 50 + ["late"] * 50:
         chunk_of(scheduler, caller, 9000)
     assert Counter(scheduler.take_texts(1, small=False)[0].chunk.caller for _ in range(20)) == {"early": 10, "late": 10}
@@ -127,7 +141,7 @@ def test_callers_share_the_tokenizers_too():
 
 @pytest.mark.parametrize("caller", ["bulk", "another"])
 def test_a_small_request_overtakes_bulk_work_and_runs_without_it(caller):
-    scheduler = Scheduler()
+    scheduler = WithOneDevice()
     tokenized(scheduler, "bulk", pieces=100, tokens=500)
     tokenized(scheduler, "more bulk", pieces=100, tokens=500)
     scheduler.take_pieces(500)
@@ -136,7 +150,7 @@ def test_a_small_request_overtakes_bulk_work_and_runs_without_it(caller):
 
 
 def test_an_endless_stream_of_newcomers_does_not_starve_bulk_work():
-    scheduler, served = Scheduler(), Counter()
+    scheduler, served = WithOneDevice(), Counter()
     tokenized(scheduler, "bulk", pieces=1000, tokens=100)
     for number in range(500):
         tokenized(scheduler, f"newcomer {number}", pieces=1, tokens=20, size=50)
@@ -145,7 +159,7 @@ def test_an_endless_stream_of_newcomers_does_not_starve_bulk_work():
 
 
 def test_a_small_request_asks_for_short_batches_but_the_tail_of_a_bulk_job_does_not():
-    scheduler = Scheduler()
+    scheduler = WithOneDevice()
     scheduler.add(PendingChunk(b"", 1, "bulk", b"", 1, None, arrived_at=1.0), bytes(5000))
     scheduler.add(PendingChunk(b"", 2, "bulk", b"", 1, None, arrived_at=2.0), bytes(50))
     assert scheduler.last_small_request_at < 0

@@ -13,6 +13,7 @@ from umekomi_shared.errors import (
     ServerError,
     SetupError,
     UmekomiError,
+    UnknownModelError,
     UnreachableError,
 )
 from umekomi_shared.results import Classification, Morpheme, Neighbor, Ranked, Tokenization, WordVectors
@@ -34,6 +35,7 @@ __all__ = [
     "SetupError",
     "Tokenization",
     "UmekomiError",
+    "UnknownModelError",
     "UnreachableError",
     "WordVectors",
     "__version__",

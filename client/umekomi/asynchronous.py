@@ -16,6 +16,7 @@ from umekomi.transport.connection import TICK_SECONDS, Connection, RemoteServer
 from umekomi.transport.running_call import RunningCall
 from umekomi_shared.addresses import Address
 from umekomi_shared.errors import UnreachableError
+from umekomi_shared.model_names import requested_model
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,11 +40,17 @@ class AsyncBertClient:
     rerank = _awaitable(methods.rerank)
     neighbors = _awaitable(methods.neighbors)
     status = _awaitable(methods.status)
+    models = _awaitable(methods.models)
 
     def __init__(
-        self, address: str | None = None, *, connect_timeout: float = 4, reconnect_timeout: float = 60
+        self,
+        address: str | None = None,
+        *,
+        model: str | None = None,
+        connect_timeout: float = 4,
+        reconnect_timeout: float = 60,
     ) -> None:
-        self._server = RemoteServer(Address.parse(address), connect_timeout, reconnect_timeout)
+        self._server = RemoteServer(Address.parse(address), connect_timeout, reconnect_timeout, requested_model(model))
         self._name = os.urandom(8).hex()
         self._driver: _EventLoopDriver | None = None
 

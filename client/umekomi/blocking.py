@@ -15,6 +15,7 @@ from umekomi.transport.connection import RemoteServer
 from umekomi.transport.pool import Pool, Waiter
 from umekomi.transport.running_call import RunningCall
 from umekomi_shared.addresses import Address
+from umekomi_shared.model_names import requested_model
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class BlockingMethods:
     rerank = _blocking(methods.rerank)
     neighbors = _blocking(methods.neighbors)
     status = _blocking(methods.status)
+    models = _blocking(methods.models)
 
     def stream(self, texts: Iterable[Any], **options: Any) -> Iterator[np.ndarray]:
         """The array of each text of any iterable, in order and in constant memory. The options are `encode`'s."""
@@ -73,14 +75,20 @@ class BertClient(BlockingMethods):
     """A client of a umekomi server. One client may be shared by threads, and goes on working after a fork.
 
     `address` is `host:port` or a connection string; it defaults to $UMEKOMI_SERVER, else localhost:5550.
+    `model` names the served model for the calls that name none; it defaults to the server's first.
     A call fails when the server has been silent for `connect_timeout` seconds, or, once it has answered this
     client, for `reconnect_timeout` seconds. A busy server is not silent.
     """
 
     def __init__(
-        self, address: str | None = None, *, connect_timeout: float = 4, reconnect_timeout: float = 60
+        self,
+        address: str | None = None,
+        *,
+        model: str | None = None,
+        connect_timeout: float = 4,
+        reconnect_timeout: float = 60,
     ) -> None:
-        self._server = RemoteServer(Address.parse(address), connect_timeout, reconnect_timeout)
+        self._server = RemoteServer(Address.parse(address), connect_timeout, reconnect_timeout, requested_model(model))
         self._name = os.urandom(8).hex()
         self._pools: dict[int, Pool] = {}  # by process id, since a fork leaves sockets dead and may leave locks held
 

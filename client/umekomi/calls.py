@@ -12,7 +12,8 @@ import msgpack
 import numpy as np
 
 from umekomi_shared.errors import InputError, UmekomiError
-from umekomi_shared.messages import Reply, RequestKind, ServerConfig
+from umekomi_shared.messages import ModelConfig, Reply, RequestKind
+from umekomi_shared.model_names import requested_model
 from umekomi_shared.options import Options
 from umekomi_shared.texts import Text, characters, check_lengths, checked, split_by_total
 
@@ -55,6 +56,7 @@ class Call(Generic[T]):
     finish: Callable[[Any], T]  # turns all the results into what the method returns
     progress: bool = False
     timeout: float | None = None
+    model: str | None = None  # None is the client's choice, and "" the server's default
     is_stream: bool = False  # The texts are read and checked as they are needed, not beforehand.
     caller: str | None = None  # set by a gateway, so that each of its users gets a share
     kind: RequestKind = RequestKind.WORK
@@ -62,20 +64,24 @@ class Call(Generic[T]):
     is_one_query: bool = False  # The texts have one answer between them, so they must be in one chunk.
     others_start: int | None = None  # where the texts of `similarity`'s second argument begin
     token_count: int = 0  # how many the server has read for this call so far
+    fingerprint: str = ""  # of the model that has answered
 
     @staticmethod
     def over(method: str, texts: Any, read: Callable[[Answer], Any], given: dict[str, Any], **fields: Any) -> Call[Any]:
         """A call of a method over some texts. `given` holds the user's keywords."""
         progress, timeout = given.pop("progress", False), given.pop("timeout", None)
+        model = chosen_model(given.pop("model", None))
         options = Options.checked(method, given) if given else _default_options(method)
         finish = _first if isinstance(texts, str) else _all
-        return Call(options, checked_list(texts, options.is_tokenized), read, finish, progress, timeout, **fields)
+        return Call(
+            options, checked_list(texts, options.is_tokenized), read, finish, progress, timeout, model, **fields
+        )
 
     def streamed(self, texts: Any) -> Call[T]:
         """The same call over any iterable, which is read only as the answers come."""
         return replace(self, texts=_iterable(texts), is_stream=True)
 
-    def chunks(self, config: ServerConfig) -> Iterator[Chunk]:
+    def chunks(self, config: ModelConfig) -> Iterator[Chunk]:
         """An empty call has one empty chunk, so that its options are checked and its width is known."""
         by_token = self.has_row_per_token or (self.options.pooling_strategy or config.default_strategy) == "NONE"
         max_chars = min(CHUNK_CHARS // 4 if by_token else CHUNK_CHARS, config.max_text_chars)
@@ -144,6 +150,7 @@ class Results(Generic[T]):
 
     def read(self, answer: Answer) -> Any:
         self._call.token_count += answer.reply.token_count
+        self._call.fingerprint = answer.reply.fingerprint
         if self._bar is not None:
             self._bar.update(answer.text_count)
         return self._call.read(answer)
@@ -163,6 +170,10 @@ class Results(Generic[T]):
 
     def finish(self) -> T:
         return self._call.finish(self._rows)
+
+
+def chosen_model(name: Any) -> str | None:
+    return None if name is None else requested_model(name)
 
 
 def as_list(texts: Any, argument: str = "texts") -> list[Any]:

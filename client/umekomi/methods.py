@@ -10,7 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from umekomi.calls import Answer, Call, as_list, checked_list
+from umekomi.calls import Answer, Call, as_list, checked_list, chosen_model
 from umekomi_shared.errors import InputError
 from umekomi_shared.messages import RequestKind
 from umekomi_shared.options import Options
@@ -23,7 +23,7 @@ def encode(texts: Texts, **options: Any) -> Call[Any]:
     """A vector for each text: an array (n, d), or (d,) for one str. With strategy NONE, a list of (tokens, d).
 
     Options: pooling_layer, pooling_strategy, layer_weights, special_tokens, normalize, dimensions, dtype,
-    overflow, prompt, prompt_name, is_tokenized. Every method also takes progress and timeout.
+    overflow, prompt, prompt_name, is_tokenized. Every method also takes model, progress and timeout.
     """
     return Call.over("encode", texts, _read_vectors, options)
 
@@ -94,9 +94,17 @@ def neighbors(positive: Texts, negative: Texts = (), top: int = 10, **options: A
     return Call.over("neighbors", plus + minus, _read_neighbors, options, is_one_query=True)
 
 
-def status(timeout: float | None = None) -> Call[dict[str, Any]]:
-    """The server's model, workers, queues, throughput and latency."""
-    return Call(Options(), [], _read_status, lambda found: found[0], timeout=timeout, kind=RequestKind.STATUS)
+def status(timeout: float | None = None, *, model: str | None = None) -> Call[dict[str, Any]]:
+    """A model's description, and the server's workers, queues, throughput and latency."""
+    fields: dict[str, Any] = {"timeout": timeout, "model": chosen_model(model), "kind": RequestKind.STATUS}
+    return Call(Options(), [], _read_status, lambda found: found[0], **fields)
+
+
+def models(timeout: float | None = None) -> Call[list[dict[str, Any]]]:
+    """Each served model's name, fingerprint, state and methods. The first is the default."""
+    call: Call[Any] = status(timeout, model="")
+    call.finish = lambda found: found[0]["models"]
+    return call
 
 
 def documented_as(make_call: Callable[..., Any], method: Any) -> Any:

@@ -15,7 +15,8 @@ from umekomi.calls import Answer, Call
 from umekomi_server.pipeline import Pipeline
 from umekomi_server.settings import DEFAULT_MODEL, ModelSettings
 from umekomi_shared.errors import CallTimeoutError, SetupError, UmekomiError
-from umekomi_shared.messages import Reply, ReplyKind, RequestKind, ServerConfig
+from umekomi_shared.messages import ModelConfig, Reply, ReplyKind, RequestKind
+from umekomi_shared.model_names import unknown_model
 
 _PIECE_TOKENS = 4096
 
@@ -38,11 +39,13 @@ class Embedder(BlockingMethods):
     def _answers(self, call: Call[Any]) -> Generator[Answer]:
         if os.getpid() != self._pid:  # A fork copies none of torch's threads, and torch would wait for them for ever.
             raise SetupError("an Embedder can't be used after a fork; spawn the processes, or share a Server")
+        if call.model and call.model != self.pipeline.files.name:
+            raise unknown_model(call.model, [self.pipeline.files.name])
         if call.kind == RequestKind.STATUS:
             yield Answer(Reply(ReplyKind.ANSWER, 0, body=msgpack.packb(self._status())), (), "", 0)
             return
         plan, began = self.pipeline.plan_of(call.options.packed), time.monotonic()
-        config = ServerConfig(self.settings.max_text_chars, 0, 1, self.pipeline.spec.strategy)
+        config = ModelConfig(self.settings.max_text_chars, 1, self.pipeline.spec.strategy)
         for offset, texts in call.chunks(config):
             if call.timeout is not None and time.monotonic() - began > call.timeout:
                 raise CallTimeoutError.after(call.timeout)
@@ -56,8 +59,12 @@ class Embedder(BlockingMethods):
             yield Answer(reply, frames, call.options.dtype, len(texts))
 
     def _status(self) -> dict[str, Any]:
-        return self.pipeline.describe(self._tokenizer_info) | {
+        model = {
+            "name": self.pipeline.files.name,
+            "state": "ready",
+            **self.pipeline.describe(self._tokenizer_info),
             "fingerprint": self.fingerprint,
             "device": self._model_info.device,
             "precision": self._model_info.precision,
         }
+        return model | {"models": [model]}

@@ -7,27 +7,32 @@ stage that it loads.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 
 from umekomi_server.model.devices import auto_devices, device_class
 from umekomi_server.model.devices.pace import Pace
-from umekomi_server.outputs import planner
+from umekomi_server.outputs import OUTPUTS, planner
 from umekomi_server.settings import ModelSettings
 from umekomi_server.spec.files import ModelFiles
 from umekomi_server.spec.fingerprint import fingerprint
 from umekomi_server.spec.model_spec import ModelFormat, read_spec
 from umekomi_server.spec.tokens import as_array
-from umekomi_shared.errors import SetupError
+from umekomi_shared.errors import InputError, SetupError
 from umekomi_shared.options import Options
 
 if TYPE_CHECKING:
     from umekomi_server.model.engine import Engine
     from umekomi_server.model.model import Model
     from umekomi_server.text.tokenizer import Tokenizer
+
+# Where a kind of output is not just the client's method of the same name.
+_CLIENT_METHODS = {"encode": ["encode", "stream", "similarity"], "encode_with_tokens": []}
 
 
 class Stage(enum.IntEnum):
@@ -121,6 +126,16 @@ class Pipeline:
     def fingerprint(self, tokenizer_info: TokenizerInfo, model_info: ModelInfo) -> str:
         return fingerprint(self.spec, tokenizer_info.digest, model_info.digest)
 
+    @cached_property
+    def methods(self) -> list[str]:
+        """Those of a client's methods that this model can answer."""
+        found = []
+        for method in OUTPUTS:
+            with contextlib.suppress(InputError):
+                self.plan_of(Options(method).packed)
+                found += _CLIENT_METHODS.get(method, [method])
+        return found
+
     def describe(self, tokenizer_info: TokenizerInfo | None) -> dict[str, Any]:
         """The part of `status` that is about the model."""
         spec = self.spec
@@ -138,6 +153,7 @@ class Pipeline:
             "prompts": dict(spec.prompts),
             "default_prompt": spec.default_prompt,
             "labels": list(spec.labels),
+            "methods": self.methods,
         }
 
     def _load_transformer(self, device: str, tokenizer_info: TokenizerInfo) -> Model:

@@ -1,4 +1,4 @@
-"""The settings of `serve` and `train`. Each field is a flag and an UMEKOMI_ variable."""
+"""The settings of `serve` and `train`. Each field is a flag, an UMEKOMI_ variable and, for `serve`, a TOML key."""
 
 from __future__ import annotations
 
@@ -66,20 +66,31 @@ class ModelSettings(_Checked):
 
 
 @dataclass(frozen=True)
-class Settings(ModelSettings):
+class ServedModelSettings(ModelSettings):
+    """What each of a server's models may choose for itself."""
+
+    tokenizers: int | None = _setting(None, "tokenizer processes; sized by the cores by default", type=int, minimum=1)
+
+
+@dataclass(frozen=True)
+class ServerSettings(_Checked):
+    """What a server's models share. These can't change while it runs."""
+
     host: str = _setting("127.0.0.1", "the address to listen on; any but loopback turns on encryption and a key")
     port: int = _setting(DEFAULT_PORT, "0 takes a free port", type=int, minimum=0, maximum=65535)
     auth: bool = _setting(False, "ask for the key on loopback too, as behind a proxy")
     no_auth: bool = _setting(False, "serve a trusted network with no key and no encryption")
-    key_file: str = _setting("~/.config/umekomi/key", "where the key is kept")
+    key_file: str = _setting("~/.config/umekomi/key", "where the keys are kept")
     http_port: int | None = _setting(None, "also serve HTTP and the web page", type=int, minimum=0, maximum=65535)
     tls_cert: str | None = _setting(None, "a PEM certificate, to serve HTTPS")
     tls_key: str | None = _setting(None, "its private key, if that is in another file")
     bert_serving_ports: str | None = _setting(None, "also serve bert-serving-client, as in 5555,5556")
-    tokenizers: int | None = _setting(None, "tokenizer processes; sized by the cores by default", type=int, minimum=1)
     max_message_bytes: int = _setting(16 * MIB, "the largest request", type=int, minimum=64 * 1024)
     max_queued_bytes: int = _setting(1024 * MIB, "requests and replies held at once", type=int, minimum=64 * 1024)
     drain_seconds: float = _setting(60.0, "how long SIGTERM waits for accepted work", type=float, minimum=0)
+    log_level: str = _setting("info", "the least that is logged", choices=("debug", "info", "warning", "error"))
+    log_format: str = _setting("text", "json is one object on each line", choices=("text", "json"))
+    log_usage_seconds: float = _setting(600.0, "how often use by user is logged", type=float, minimum=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,3 +123,8 @@ class TrainingSettings(_Checked):
         0.1, "of each class, without --validation", type=float, minimum=0.001, maximum=0.9
     )
     seed: int = _setting(0, "for the split, the order and the new weights", type=int, minimum=0, maximum=2**32 - 1)
+
+
+def reachable_host(host: str) -> str:
+    """Where this machine reaches a server that listens on that host."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

@@ -43,6 +43,10 @@ class LimitError(InputError):
         return cls(f"{subject} {size:,} bytes; the limit is {limit:,} (--max-message-bytes)", index)
 
 
+class UnknownModelError(InputError):
+    """The server has no model of that name."""
+
+
 class ServerError(UmekomiError):
     """The server accepted the work and could not do it."""
 
@@ -52,7 +56,7 @@ class SetupError(UmekomiError):
 
 
 class ModelChangedError(UmekomiError):
-    """The server now gives other vectors than it gave this client before."""
+    """A model now gives other vectors than it gave this client before."""
 
 
 class CallTimeoutError(UmekomiError):
@@ -68,14 +72,15 @@ class UnreachableError(UmekomiError):
 
 
 class AuthError(UnreachableError):
-    """The key is wrong or missing."""
+    """The key is wrong, missing or revoked."""
 
 
 class ProtocolError(UnreachableError):
     """The other side sent something that this version can't read."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (InputError, LimitError, ServerError, SetupError, ProtocolError)}
+_SENT_BY_SERVER = (InputError, LimitError, UnknownModelError, ServerError, SetupError, AuthError, ProtocolError)
+_BY_NAME = {kind.__name__: kind for kind in _SENT_BY_SERVER}
 
 
 def unpack_error(packed: Sequence[Any]) -> UmekomiError:

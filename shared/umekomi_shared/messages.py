@@ -9,9 +9,9 @@ import msgpack
 
 from umekomi_shared.errors import ProtocolError
 
-VERSION = 1
+VERSION = 2
 
-MAX_CALLER_LENGTH = 200
+MAX_CALLER_LENGTH = 300
 HEADER_BYTES = 32 * 1024  # room for everything in a request but its texts
 
 
@@ -33,32 +33,42 @@ class ReplyKind(enum.IntEnum):
 class Request(NamedTuple):
     kind: int
     id: int
-    caller: str = ""  # The server is shared equally among callers.
+    caller: str = ""  # A server with no keys is shared equally among callers.
     options: bytes = b""
     text_count: int = 0
     body: bytes = b""
+    model: str = ""  # empty for the default model
 
 
 class Reply(NamedTuple):
     kind: int
     id: int
-    fingerprint: str = ""  # empty while the server is starting
+    fingerprint: str = ""  # of the model that answered, if one did
     body: bytes = b""
     token_count: int = 0  # of the chunk's texts, with their special tokens
     width: int = 0  # of the rows in the frames that follow
+    model: str = ""  # the name of the model that answered
 
 
-class ServerConfig(NamedTuple):
-    """What a client must know before it sends texts."""
+class ModelConfig(NamedTuple):
+    """What a client must know of a model before it sends texts."""
 
     max_text_chars: int
-    max_message_bytes: int
     chunks_in_flight: int  # how many unanswered chunks one call should have out
     default_strategy: str
 
 
-_REQUEST_TYPES = [int, int, str, bytes, int, bytes]
-_REPLY_TYPES = [int, int, str, bytes, int, int]
+class ServerConfig(NamedTuple):
+    max_message_bytes: int
+    models: dict[str, ModelConfig]  # by each name that a request may give, with "" for the default model
+
+    @classmethod
+    def unpacked(cls, max_message_bytes: int, models: dict[str, Any]) -> ServerConfig:
+        return cls(max_message_bytes, {name: ModelConfig(*fields) for name, fields in models.items()})
+
+
+_REQUEST_TYPES = [int, int, str, bytes, int, bytes, str]
+_REPLY_TYPES = [int, int, str, bytes, int, int, str]
 
 
 def pack(message: Request | Reply) -> bytes:

@@ -66,7 +66,7 @@ def dealer(address, **options):
 
 
 def work(id, texts, caller="raw", **options):
-    return msgpack.packb([1, 0, id, caller, msgpack.packb(["encode", options]), len(texts), msgpack.packb(texts)])
+    return msgpack.packb([2, 0, id, caller, msgpack.packb(["encode", options]), len(texts), msgpack.packb(texts), ""])
 
 
 def next_reply(raw):

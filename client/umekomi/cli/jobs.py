@@ -142,8 +142,9 @@ def _as_columns(results: list[Any]) -> Columns:
 
 
 def _fingerprint(client: BertClient) -> str:
-    client.tokenize([])  # A server that is starting has none yet, and this waits for it.
-    return client.status()["fingerprint"]
+    """The client refuses every later answer that has another."""
+    client.run(call := methods.tokenize([]))
+    return call.fingerprint
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def main() -> None:
     arguments = _parser().parse_args(with_number_lists_last(sys.argv[1:]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with BertClient(arguments.server) as client:
+        with BertClient(arguments.server, model=arguments.model) as client:
             arguments.run(client, arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.add_argument("--server", metavar="ADDRESS", help="by default $UMEKOMI_SERVER, else localhost:5550")
+        subparser.add_argument("--model", metavar="NAME", help="one of the served models; by default the first")
         return subparser
 
     for name, summary in _FILE_COMMANDS.items():
@@ -74,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add_option_flags(subparser, ("top", "measure"))
     subparser.set_defaults(run=_neighbors)
 
-    subparser = command("status", "workers, queues, throughput, latency and the bottleneck")
+    subparser = command("status", "models, users, workers, queues, throughput, latency and the bottleneck")
     subparser.add_argument("--json", action="store_true")
     subparser.set_defaults(run=_status)
     return parser

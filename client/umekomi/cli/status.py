@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 _ADVICE = {
@@ -14,28 +16,68 @@ _TOTAL_NAMES = {"requests": "chunks"}  # as on the other lines
 
 
 def render(status: dict[str, Any]) -> str:
-    totals, queues, rates = status["totals"], status["queues"], status["per_second"]
+    totals, queues, periods = status["totals"], status["queues"], status["periods"]
+    recently = f"in the last {periods['per_second_seconds']:.0f} s"
+    rates = "{texts:,.0f} texts/s, {tokens:,.0f} tokens/s, {requests:,.0f} chunks/s".format(**status["per_second"])
+    latencies = ", ".join(f"{name} {value:,.1f} ms" for name, value in status["latency_ms"].items())
+    busy = ", ".join(f"{stage} {share:.0%}" for stage, share in status["busy"].items())
+    counts = ", ".join(
+        f"{count:,} {_TOTAL_NAMES.get(name, name.replace('_', ' '))}"
+        for name, count in totals.items()
+        if "seconds" not in name
+    )
     lines = {
         "state": f"{'healthy' if status['healthy'] else 'NOT ANSWERING'}, up {status['uptime_seconds']:,.0f} s",
+        "reload": _reload(status["reload"]),
+        "keys": status["key_file_error"],
         "model": f"{status['model']} (fingerprint {status['fingerprint']})",
-        **({"commit": status["revision"]} if status.get("revision") else {}),
+        "commit": status["revision"],
         "runs on": f"{status['device']}, {status['precision']}; segmenter {status['segmenter']}",
-        "throughput": "{texts:,.0f} texts/s, {tokens:,.0f} tokens/s, {requests:,.0f} chunks/s".format(**rates),
-        "latency": ", ".join(f"{name} {value:,.1f} ms" for name, value in status["latency_ms"].items()),
+        "throughput": f"{rates}, {recently}",
+        "latency": f"{latencies}, of the last {periods['latency_chunks']:,} chunks",
         "queues": "{chunks:,} chunks from {clients:,} clients; {tokenizer_bytes:,} bytes at the tokenizers, "
         "{model_tokens:,} tokens at the model".format(**queues),
-        "busy": ", ".join(f"{stage} {share:.0%}" for stage, share in status["busy"].items()),
+        "busy": f"{busy}, {recently}",
         "bottleneck": _ADVICE[status["bottleneck"]],
-        "totals": ", ".join(
-            f"{count:,} {_TOTAL_NAMES.get(name, name.replace('_', ' '))}"
-            for name, count in totals.items()
-            if "seconds" not in name
-        ),
+        "totals": f"{counts}, since the start",
     }
-    workers = [
-        f"{worker['role'] + ' ' + worker['device']:<16}{worker['pid'] or '-':<9}{worker['state']:<12}"
-        f"{worker['restarts']:<10}{worker['last_failure']}".rstrip()
-        for worker in status["workers"]
+    load = [f"texts/s {recently}", f"device {recently}", "texts since the start"]
+    models = [
+        [model["name"], model["state"], model["fingerprint"], *_load(model), " ".join(model["methods"])]
+        for model in status["models"]
     ]
-    heading = f"{'worker':<16}{'pid':<9}{'state':<12}{'restarts':<10}last failure"
-    return "\n".join([*(f"{name:<12}{text}" for name, text in lines.items()), "", heading, *workers])
+    workers = [
+        [f"{w['role']} {w['device']}", w["model"], w["pid"] or "-", w["state"], w["restarts"], w["last_failure"]]
+        for w in status["workers"]
+    ]
+    parts = [
+        _table([name, text] for name, text in lines.items() if text),
+        _table([["name", "state", "fingerprint", *load, "methods"], *models]),
+        _table([["user", *load], *([user["name"], *_load(user)] for user in status["users"])]),
+        _table([["worker", "model", "pid", "state", "restarts", "last failure"], *workers]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _reload(reload: dict[str, Any]) -> str:
+    if reload["is_running"]:
+        return "in progress"
+    return f"FAILED, so nothing was changed: {reload['error']}" if reload["error"] else ""
+
+
+def _load(entry: dict[str, Any]) -> list[str]:
+    rates = entry["per_second"]
+    return [f"{rates['texts']:,.0f}", f"{rates['device_seconds']:.0%}", f"{entry['totals']['texts']:,}"]
+
+
+def _table(rows: Iterable[list[Any]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) + 2 for column in zip(*cells)]
+    return "\n".join(
+        "".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths)).rstrip() for row in cells
+    )
+
+
+def _width(text: str) -> int:
+    """A kanji or a kana takes two of a terminal's columns."""
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)

@@ -12,7 +12,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
@@ -50,9 +50,25 @@ class RemoteServer:
     address: Address
     connect_timeout: float
     reconnect_timeout: float
+    default_model: str  # for the calls that name none
     config: ServerConfig | None = None
-    fingerprint: str = ""
+    fingerprints: dict[str, str] = field(default_factory=dict)  # the first that each name of a model gave
     has_answered: bool = False
+
+    def forget_config(self, model: str) -> None:
+        if self.config:
+            self.config.models.pop(model, None)
+
+    def change_of_model(self, request: Request, reply: Reply) -> ModelChangedError | None:
+        """Remember the reply's fingerprint, or return an error if its model had another before."""
+        for name in (request.model, reply.model) if reply.fingerprint else ():
+            first = self.fingerprints.setdefault(name, reply.fingerprint)
+            if first != reply.fingerprint and request.kind == RequestKind.WORK:
+                return ModelChangedError(
+                    f"the model {reply.model} at {self.address} now has fingerprint {reply.fingerprint}, not {first}, "
+                    "so its vectors don't match those of the model that this client knew; make a new client to use it"
+                )
+        return None
 
 
 @dataclass(eq=False)
@@ -125,7 +141,7 @@ class Connection:
             self._stop_monitor()
             try:
                 self._handle_reply(messages.read_reply(parts[0].bytes), [part.buffer for part in parts[1:]])
-            except (ProtocolError, ModelChangedError) as error:
+            except ProtocolError as error:
                 self.fail_all(error)
 
     @property
@@ -212,8 +228,8 @@ class Connection:
     def _send(self, pending: PendingRequest) -> None:
         # Each try has a new id, so that a late reply to an earlier try can't be taken for this one's.
         pending.id = next(self._ids)
-        kind, _, caller, options, text_count, body = pending.request
-        frame = messages.pack(Request(kind, pending.id, caller, options, text_count, body))
+        kind, _, caller, options, text_count, body, model = pending.request
+        frame = messages.pack(Request(kind, pending.id, caller, options, text_count, body, model))
         config = self.server.config
         if config and len(frame) > config.max_message_bytes:  # ZeroMQ would silently drop it.
             pending.error = LimitError.of_message(len(frame), config.max_message_bytes)
@@ -238,24 +254,22 @@ class Connection:
             self._send(pending)
 
     def _handle_reply(self, reply: Reply, frames: list[Any]) -> None:
-        server = self.server
-        server.fingerprint = server.fingerprint or reply.fingerprint
-        if reply.fingerprint and reply.fingerprint != server.fingerprint:
-            raise ModelChangedError(
-                f"the server at {server.address} now has fingerprint {reply.fingerprint}, not {server.fingerprint}, "
-                "so its vectors don't match the earlier ones; make a new client to use it"
-            )
         if reply.kind == ReplyKind.PONG:
             config, lost = msgpack.unpackb(reply.body)
-            server.config, self._reconnect_after = ServerConfig(*config), max(self._reconnect_after, _RECONNECT_SECONDS)
+            self.server.config = ServerConfig.unpacked(*config)
+            self._reconnect_after = max(self._reconnect_after, _RECONNECT_SECONDS)
             self._unsent += [self._sent.pop(id) for id in lost if id in self._sent]
         pending = self._sent.pop(reply.id, None)
         if pending is None:
+            if reply.kind == ReplyKind.ERROR and not reply.id:  # A ping was refused, as when a key has been revoked.
+                self.fail_all(unpack_error(msgpack.unpackb(reply.body)))
             return
         if reply.kind == ReplyKind.BUSY:
             self._unsent.append(pending)
             return
-        if reply.kind == ReplyKind.ERROR:
+        if error := self.server.change_of_model(pending.request, reply):
+            pending.error = error
+        elif reply.kind == ReplyKind.ERROR:
             pending.error = unpack_error(msgpack.unpackb(reply.body))
         else:
             pending.frames = frames

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,8 +13,10 @@ import msgpack
 
 from umekomi.calls import Answer, Call, Chunk
 from umekomi.transport.connection import Connection, PendingRequest
-from umekomi_shared.errors import CallTimeoutError
-from umekomi_shared.messages import Request, RequestKind
+from umekomi_shared.errors import CallTimeoutError, LimitError
+from umekomi_shared.messages import ModelConfig, Request, RequestKind
+
+_UNKNOWN_MODEL = ModelConfig(max_text_chars=sys.maxsize, chunks_in_flight=1, default_strategy="")
 
 
 class RunningCall:
@@ -25,7 +28,10 @@ class RunningCall:
         self._chunks: Iterator[Chunk] | None = None
         self._all_sent = False
         self._input_failure: Exception | None = None
-        if connection.server.config is None:
+        server = connection.server
+        self._model = server.default_model if call.model is None else call.model
+        self._config = server.config.models.get(self._model) if server.config else None
+        if self._config is None:
             self._submit(Chunk(0, []), Request(RequestKind.PING, 0, body=msgpack.packb([])))
 
     def __enter__(self) -> RunningCall:
@@ -56,6 +62,10 @@ class RunningCall:
             if pending.error:
                 raise self._call.locate_error(pending.error.shifted(chunk.offset))
             if pending.request.kind == RequestKind.PING:
+                config = self._connection.server.config
+                assert config
+                # A name that is not served is sent all the same, and the server's error lists those that are.
+                self._config = config.models.get(self._model, _UNKNOWN_MODEL)
                 return self.step()
             assert pending.reply
             return Answer(pending.reply, pending.frames or (), self._call.options.dtype, len(chunk.texts))
@@ -70,12 +80,12 @@ class RunningCall:
         return bool(self._in_flight and (self._in_flight[0][1].reply or self._in_flight[0][1].error))
 
     def _send_chunks(self) -> None:
-        config, options = self._connection.server.config, self._call.options
+        config, options = self._config, self._call.options.packed
         if config is None or self._all_sent:
             return
         if self._call.kind == RequestKind.STATUS:
             self._all_sent = True
-            self._submit(Chunk(0, []), Request(RequestKind.STATUS, 0))
+            self._submit(Chunk(0, []), Request(RequestKind.STATUS, 0, self._caller, model=self._model))
             return
         self._chunks = self._chunks or self._call.chunks(config)
         while len(self._in_flight) < config.chunks_in_flight:
@@ -84,9 +94,13 @@ class RunningCall:
             except Exception as stop:  # The texts before a bad one are still answered.
                 self._all_sent = True
                 self._input_failure = None if isinstance(stop, StopIteration) else stop
+                if isinstance(stop, LimitError):  # The next call asks again, as a reload may have raised the limit.
+                    self._connection.server.forget_config(self._model)
                 return
             body = msgpack.packb(chunk.texts, buf_size=16384)
-            self._submit(chunk, Request(RequestKind.WORK, 0, self._caller, options.packed, len(chunk.texts), body))
+            self._submit(
+                chunk, Request(RequestKind.WORK, 0, self._caller, options, len(chunk.texts), body, self._model)
+            )
             if self._call.is_stream:
                 self._connection.receive()
                 if self._has_reply:

@@ -7,19 +7,14 @@ import dataclasses
 import importlib.util
 import io
 import signal
-import socket
 import sys
 from pathlib import Path
-from typing import Any
 
 from umekomi.files.layout import Layout
+from umekomi_server.cli import health, key, serve
 from umekomi_server.cli.settings_flags import add_flags, given_settings
-from umekomi_server.processes.child import start_logging
-from umekomi_server.serving.access import Key
-from umekomi_server.serving.front import Front
-from umekomi_server.settings import ModelSettings, Settings, TrainingSettings
+from umekomi_server.settings import ModelSettings, TrainingSettings
 from umekomi_shared import __version__
-from umekomi_shared.addresses import Address
 from umekomi_shared.errors import SetupError, UmekomiError
 from umekomi_shared.option_flags import add_option_flags, given_options, with_number_lists_last
 from umekomi_shared.options import options_of
@@ -32,16 +27,9 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    serve = commands.add_parser("serve", help="run the server")
-    add_flags(serve, Settings)
-    serve.set_defaults(run=_serve)
-
-    key = commands.add_parser("key", help="print the connection string that users copy")
-    add_flags(key, Settings, only=("host", "port", "key_file"))
-    key.add_argument("--http", action="store_true", help="print HTTP's bearer key instead")
-    key.add_argument("--replace", action="store_true", help="make a new key; a server takes it up when restarted")
-    key.set_defaults(run=_key)
-
+    serve.add_arguments(commands.add_parser("serve", help="run the server"))
+    key.add_arguments(commands.add_parser("key", help="print, list or revoke the keys that users copy"))
+    health.add_arguments(commands.add_parser("health", help="exit with 0 if the server on this machine can answer"))
     _add_train(commands.add_parser("train", help="train a classifier on a file of texts and labels"))
     _add_corpus(commands.add_parser("corpus", help="embed a corpus on a Ray cluster"))
 
@@ -104,44 +92,3 @@ def _corpus(arguments: argparse.Namespace) -> None:
     keywords |= dataclasses.asdict(Layout.of(arguments))
     fingerprint = embed_corpus(arguments.files, arguments.output, options=options, **keywords, **settings)
     print(f"wrote {arguments.output} (fingerprint {fingerprint})")
-
-
-def _serve(arguments: argparse.Namespace) -> None:
-    start_logging()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM also interrupts a download
-    settings = Settings(**given_settings(arguments, Settings))
-    front = Front(settings)
-    front.serve(lambda: print(_announcement(settings, front.address.port, front.status()), flush=True))
-
-
-def _announcement(settings: Settings, port: int, status: dict[str, Any]) -> str:
-    layers = ", ".join(map(str, status["pooling_layer"]))
-    lines = {
-        "model": f"{status['model']} (fingerprint {status['fingerprint']})",
-        "segmenter": f"{status['segmenter']}, in {sum(w['role'] == 'tokenizer' for w in status['workers'])} tokenizers",
-        "pooling": f"{status['pooling_strategy']} of layer {layers}: {status['dimensions']} dimensions, "
-        f"windows of {status['max_seq_len']} tokens",
-        "device": status["device"],
-        "precision": status["precision"],
-    }
-    if status["revision"]:
-        lines["commit"] = status["revision"]
-    if status["default_prompt"]:
-        lines["prompt"] = f"{status['default_prompt']!r}, unless a request or its text has another"
-    if ports := status["ports"].get("http"):
-        lines["http"] = settings.http_url(settings.host, ports[0]) + "/"
-    if ports := status["ports"].get("bert-serving"):
-        lines["bert-serving"] = f"port {ports[0]}, port_out {ports[1]}"
-    if settings.needs_key:
-        lines["key"] = f"clients need the string from `umekomi-server key --port {port} --key-file {settings.key_file}`"
-    details = "".join(f"  {name:<13}{text}\n" for name, text in lines.items())
-    return f"umekomi is ready on {Address(settings.host, port)}\n{details}".rstrip()
-
-
-def _key(arguments: argparse.Namespace) -> None:
-    given = given_settings(arguments, Settings)
-    key = Key.load(given.get("key_file", Settings.key_file), arguments.replace)
-    host = given.get("host", "0.0.0.0")
-    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    address = Address(host, given.get("port", Settings.port), key.for_clients)
-    print(key.bearer if arguments.http else address.connection_string)

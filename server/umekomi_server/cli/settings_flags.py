@@ -10,7 +10,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from umekomi_server.settings import Settings, TrainingSettings
+from umekomi_server.configuration import ConfigurationSource
+from umekomi_server.settings import ServedModelSettings, ServerSettings, TrainingSettings
 from umekomi_shared.errors import SetupError
 from umekomi_shared.option_flags import flag_of
 
@@ -22,11 +23,12 @@ _OF_OTHER_PROGRAMS = re.compile(r"SERVER|DATA|PROXY|(FIRST|SECOND)(_HTTP)?")
 _SERVICE_LINK = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[str] = ()) -> None:
+def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[str] = (), repeated: str = "") -> None:
     for field in dataclasses.fields(settings):
         if only and field.name not in only:
             continue
         rules = {name: rule for name, rule in field.metadata.items() if name in ("type", "nargs", "choices")}
+        rules |= {"action": "append"} if field.name == repeated else {}
         shown = "" if field.default is None or field.default is False else f"; default {field.default}"
         parser.add_argument(
             flag_of(field.name),
@@ -35,20 +37,43 @@ def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[s
         )
 
 
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Repeat --model, as NAME=MODEL, to serve several. The first is the default."
+    parser.add_argument("--config", help="a TOML file of settings and models; SIGHUP reads it again ($UMEKOMI_CONFIG)")
+    add_flags(parser, ServedModelSettings, repeated="model")
+    add_flags(parser, ServerSettings)
+
+
 def given_settings(arguments: argparse.Namespace, settings: Any) -> dict[str, Any]:
     """The settings that the user gave: by flag, or else by environment variable."""
-    given, variables = {}, _variables()
-    for field in dataclasses.fields(settings):
-        if (value := getattr(arguments, field.name, None)) is not None:
-            given[field.name] = value
-        elif hasattr(arguments, field.name) and (text := variables.get(field.name.upper())):
-            given[field.name] = _parsed(text, field)
-    return given
+    return given_variables(arguments, settings) | given_flags(arguments, settings)
+
+
+def given_flags(arguments: argparse.Namespace, *kinds: Any) -> dict[str, Any]:
+    names = [field.name for kind in kinds for field in dataclasses.fields(kind)]
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def given_variables(arguments: argparse.Namespace, *kinds: Any) -> dict[str, Any]:
+    """Those that stand for a flag which the command has, and which was not given."""
+    variables = _variables()
+    return {
+        field.name: _parsed(variables[field.name.upper()], field)
+        for kind in kinds
+        for field in dataclasses.fields(kind)
+        if field.name.upper() in variables and getattr(arguments, field.name, "") is None
+    }
+
+
+def configuration_source(arguments: argparse.Namespace) -> ConfigurationSource:
+    kinds, file = (ServerSettings, ServedModelSettings), arguments.config or _variables().get("CONFIG")
+    return ConfigurationSource(given_flags(arguments, *kinds), given_variables(arguments, *kinds), file)
 
 
 def _variables() -> dict[str, str]:
     """The settings in the environment, without their prefix. A misspelt one is an error, so that it is noticed."""
-    known = [field.name.upper() for kind in (Settings, TrainingSettings) for field in dataclasses.fields(kind)]
+    kinds = (ServerSettings, ServedModelSettings, TrainingSettings)
+    known = ["CONFIG", *(field.name.upper() for kind in kinds for field in dataclasses.fields(kind))]
     found = {}
     for variable, text in os.environ.items():
         name = variable[len(_PREFIX) :]

@@ -46,7 +46,11 @@ class CheckpointModel(Model):
         weights = Weights(files, files.encoder_folder)
         self._weights_digest = weights.digest()
         digest = model_digest(files.config, self._weights_digest, self._dense_layers.digest)
-        super().__init__(device, self._fastest_accurate_encoder(weights, precisions, sample), digest)
+        try:
+            encoder = self._fastest_accurate_encoder(weights, precisions, sample)
+        except torch.OutOfMemoryError:
+            raise SetupError(f"{files.name} doesn't fit in the free memory of {device.torch_device}") from None
+        super().__init__(device, encoder, digest)
         self._float32_encoder = self.encoder if self.encoder.precision is Precision.FLOAT32 else None
         if spec.strategy == "CLS_POOLED" and not self.encoder.has_pooler:
             raise SetupError(f"{files.name} has no pooler, so CLS_POOLED can't be its default")
@@ -75,6 +79,8 @@ class CheckpointModel(Model):
                 if isinstance(encoder, PackedEncoder):
                     encoder.calibrate(sample)
                 got = self._sample_vectors(encoder, sample)
+            except torch.OutOfMemoryError:
+                raise  # A slower path would need yet more memory for its weights.
             except Exception as error:
                 log.warning("a fast path can't run here, and is not used: %s: %.300s", type(error).__name__, error)
                 continue

@@ -7,6 +7,7 @@ what to do. So none of them knows one kind of output from another.
 from __future__ import annotations
 
 import itertools
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgpack
@@ -66,7 +67,7 @@ class Plan:
         rows = text_count if self.one_row_per_text else 2 * text_count + text_bytes // 3
         return TOKEN_BYTES * text_bytes + self.reply_bytes(rows)
 
-    @property
+    @cached_property
     def layer_fraction(self) -> float:
         """The share of the model's layers that must run. A head needs them all."""
         return (max(self.layers) + 1) / self.spec.num_layers if self.layers and min(self.layers) >= 0 else 1.0

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import traceback
 
+from umekomi_server.logs import log, log_fault, logging_arguments, start_logging
 from umekomi_server.processes.channel import Channel
 from umekomi_server.processes.messages import Failed
 from umekomi_shared.errors import UmekomiError
-
-log = logging.getLogger("umekomi")
 
 
 class Child:
@@ -27,7 +24,7 @@ class Child:
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", __name__, module, str(theirs.fileno())],
+                [sys.executable, "-m", __name__, module, str(theirs.fileno()), *logging_arguments()],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -44,30 +41,17 @@ class Child:
         self.channel.socket.close()
 
 
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s umekomi: %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-
-
-def log_fault(where: str, error: BaseException) -> None:
-    """Log the traceback without the exception's message, which may quote a user's text."""
-    log.error("%s in %s:\n%s", type(error).__name__, where, "".join(traceback.format_tb(error.__traceback__)).rstrip())
-
-
 def _die_with_parent() -> None:
     os.read(0, 1)  # The parent never writes to this pipe, so the read returns only when the parent is gone.
     os.killpg(0, signal.SIGKILL)
 
 
-def _main(module: str, descriptor: str) -> None:
+def _main(module: str, descriptor: str, log_level: str, log_format: str) -> None:
     # A service manager may signal every process at once. The parent decides when each one stops.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    start_logging()
+    start_logging(log_level, log_format)
     channel = Channel(socket.socket(fileno=int(descriptor)))
     channel.socket.set_inheritable(False)
     try:
@@ -80,7 +64,7 @@ def _main(module: str, descriptor: str) -> None:
         if channel.has_sent_ready:
             log_fault(module, error)
         else:
-            traceback.print_exc()
+            log.exception("%s could not start", module)
             channel.send(Failed(f"{type(error).__name__}: {error}"))
     os.killpg(0, signal.SIGKILL)
 

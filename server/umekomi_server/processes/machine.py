@@ -52,6 +52,18 @@ def release_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@contextlib.contextmanager
+def killed_first_if_memory_runs_out() -> Iterator[None]:
+    """A model that doesn't fit must die while it loads, and not make Linux kill one that is being served."""
+    score, before = Path("/proc/self/oom_score_adj"), ""
+    with contextlib.suppress(OSError):
+        before = score.read_text()
+        score.write_text("1000")
+    yield
+    with contextlib.suppress(OSError):
+        score.write_text(before)
+
+
 def tokenizer_count(gpus: int, segmenter: str) -> int:
     """As many as can keep the model busy, and one more that is kept for small requests and is mostly idle."""
     cores = usable_cores()

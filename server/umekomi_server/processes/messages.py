@@ -14,17 +14,19 @@ from umekomi_server.spec.tokens import TokenizedChunk
 from umekomi_shared.errors import PackedError, UmekomiError
 
 # Starting. A child gets one setup message, and answers that it is ready or that it has failed.
-# Each `settings` holds the fields of a `Settings`.
+# Each `settings` holds the fields of a `ServedModelSettings`, or for a gateway of a `ServerSettings`.
 
 
 class FrontSetup(NamedTuple):
-    settings: dict[str, Any]
+    flags: dict[str, Any]
+    config_file: str | None
 
 
 class FrontReady(NamedTuple):
     address: str
     bearer_key: str | None
-    ports: dict[str, Any]  # of each gateway
+    http_url: str | None
+    bert_serving_ports: tuple[int, int] | None
 
 
 class TokenizerSetup(NamedTuple):
@@ -58,7 +60,6 @@ class ModelReady(NamedTuple):
 class GatewaySetup(NamedTuple):
     settings: dict[str, Any]
     address: str  # of the front process, with its key
-    bearer_key: str
     caller_prefix: str  # by which the front process knows the callers that come through its own gateways
     earlier_ports: Sequence[int] | None  # A gateway that replaces another must take the same ports.
 
@@ -69,6 +70,41 @@ class GatewayReady(NamedTuple):
 
 class Failed(NamedTuple):
     reason: str
+
+
+class Route(NamedTuple):
+    """How a gateway reaches a served model. The id stays with that model even when a reload has replaced it."""
+
+    name: str
+    deployment_id: str
+    fingerprint: str
+    max_reply_bytes: int
+
+
+class HttpUser(NamedTuple):
+    name: str
+    key_id: str
+    bearer_digest: bytes  # SHA-256
+
+
+class Directory(NamedTuple):
+    """A gateway gets this after its setup, and again whenever the models or the users change."""
+
+    routes: Sequence[Route]  # The first is the default.
+    users: Sequence[HttpUser]
+
+
+class RouteReleased(NamedTuple):
+    """A gateway's answer for each route that has left the directory, once no request of its own still uses it."""
+
+    deployment_id: str
+
+
+class RequestFailed(NamedTuple):
+    """From a gateway, since many of its requests fail before they reach the front process."""
+
+    user: str
+    model: str
 
 
 class Stop(NamedTuple):
@@ -129,7 +165,8 @@ class Computed(NamedTuple):
 
 Message = (
     FrontSetup | FrontReady | TokenizerSetup | TokenizerReady | DevicesFound | ModelSetup | ModelReady | GatewaySetup
-    | GatewayReady | Failed | Stop | TokenizeBatch | ComputeBatch | Progress | Tokenized | Computed
+    | GatewayReady | Directory | RouteReleased | RequestFailed | Failed | Stop
+    | TokenizeBatch | ComputeBatch | Progress | Tokenized | Computed
 )  # fmt: skip
 
 

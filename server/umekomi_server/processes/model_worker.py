@@ -14,6 +14,7 @@ from umekomi_server.model.engine import Engine, PlannedPiece, Result, RunningBat
 from umekomi_server.outputs.plan import Plan
 from umekomi_server.pipeline import Pipeline
 from umekomi_server.processes.channel import Channel
+from umekomi_server.processes.machine import killed_first_if_memory_runs_out
 from umekomi_server.processes.messages import (
     ComputeBatch,
     Computed,
@@ -24,7 +25,7 @@ from umekomi_server.processes.messages import (
     Progress,
     split_errors,
 )
-from umekomi_server.settings import Settings
+from umekomi_server.settings import ServedModelSettings
 
 
 class _Unanswered(NamedTuple):
@@ -71,9 +72,10 @@ def _load(channel: Channel) -> tuple[Engine, Callable[[bytes], Plan]]:
     channel.send(DevicesFound(auto_devices()))
     setup: ModelSetup = channel.receive()
     torch.set_num_threads(setup.threads)
-    pipeline = Pipeline(Settings(**setup.settings), setup.path)
+    pipeline = Pipeline(ServedModelSettings(**setup.settings), setup.path)
     gc.freeze()  # Loading and compiling make many objects, and the garbage collector need not check torch's each time.
-    engine, info = pipeline.load_engine(setup.device, setup.tokenizer_info)
+    with killed_first_if_memory_runs_out():
+        engine, info = pipeline.load_engine(setup.device, setup.tokenizer_info)
     gc.collect()
     gc.freeze()  # Nor need it ever walk through what the model holds.
     channel.send_ready(ModelReady(info))

@@ -13,7 +13,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from umekomi_server.processes.child import Child, log
+from umekomi_server.logs import log
+from umekomi_server.processes.child import Child
 from umekomi_server.processes.machine import MODEL_WORKER_ENVIRONMENT, WORKER_ENVIRONMENT
 from umekomi_server.processes.messages import Computed, Failed, Message, Tokenized
 
@@ -50,6 +51,8 @@ class Worker:
 
     role: Role
     state: WorkerState = WorkerState.DOWN
+    model: str = ""  # the name of the model that it works for. A gateway has none.
+    deployment_id: str = ""
     child: Child | None = None
     started_at: float = 0.0
     restart_at: float = 0.0
@@ -61,6 +64,10 @@ class Worker:
     @property
     def is_ready(self) -> bool:
         return self.state is WorkerState.READY
+
+    @property
+    def title(self) -> str:
+        return f"{self.role.value} worker" + (f" of {self.model}" if self.model else "")
 
 
 class Started(NamedTuple):
@@ -91,14 +98,18 @@ class Supervisor:
         self.events: deque[Event] = deque()
         self._dying: list[subprocess.Popen[bytes]] = []  # A killed process that holds a GPU takes a while to exit.
 
-    def add(self, role: Role) -> Worker:
-        self.workers.append(worker := Worker(role))
-        self._start(worker)
+    def add(self, role: Role, model: str = "", deployment_id: str = "") -> Worker:
+        worker = Worker(role, model=model, deployment_id=deployment_id)
+        self.workers.append(worker)
+        self._try_to_start(worker, time.monotonic())
         return worker
 
     def remove(self, worker: Worker) -> None:
-        """Forget a worker that has died, so that it is not restarted."""
+        """End a worker for good."""
+        if worker.child:
+            self.kill(worker, "was stopped")
         self.workers.remove(worker)
+        self.events = deque(event for event in self.events if event.worker is not worker)
 
     def send_setup(self, worker: Worker, message: Message) -> None:
         worker.state = WorkerState.LOADING
@@ -148,22 +159,25 @@ class Supervisor:
         worker.state, worker.child, worker.last_failure = WorkerState.DOWN, None, failure
         self.events.append(Died(worker, reason))
 
-    def kill_slow_starters(self, now: float) -> None:
+    def kill_slow_restarters(self, now: float) -> None:
+        """A worker's first start has no limit, as it may have a large model to download."""
         for worker in self.workers:
-            if worker.child and not worker.is_ready and now - worker.started_at > _MAX_START_SECONDS:
+            if (
+                worker.restarts
+                and worker.child
+                and not worker.is_ready
+                and now - worker.started_at > _MAX_START_SECONDS
+            ):
                 self.kill(worker, "was stuck while starting")
 
     def restart_due(self, now: float) -> None:
         self._dying = [process for process in self._dying if process.poll() is None]
         for worker in self.workers:
             if worker.state is WorkerState.DOWN and now >= worker.restart_at:
-                log.warning("starting a new %s worker; the last one %s", worker.role.value, worker.last_failure)
+                fields = {"worker": worker.title, "failure": worker.last_failure}
+                log.warning("starting a new %(worker)s; the last one %(failure)s", fields)
                 worker.restarts += 1
-                try:
-                    self._start(worker)
-                except OSError as error:
-                    worker.restart_at, worker.last_failure = now + 5, f"could not be started: {error.strerror}"
-                    worker.failed_starts += 1
+                self._try_to_start(worker, now)
 
     def close(self) -> None:
         children = [worker.child for worker in self.workers if worker.child]
@@ -171,6 +185,14 @@ class Supervisor:
             child.kill()
         for process in [*self._dying, *(child.process for child in children)]:
             process.wait()
+
+    def _try_to_start(self, worker: Worker, now: float) -> None:
+        try:
+            self._start(worker)
+        except OSError as error:
+            worker.restart_at, worker.last_failure = now + 5, f"could not be started: {error.strerror}"
+            worker.failed_starts += 1
+            self.events.append(Died(worker, None))
 
     def _start(self, worker: Worker) -> None:
         environment = MODEL_WORKER_ENVIRONMENT if worker.role is Role.MODEL else WORKER_ENVIRONMENT

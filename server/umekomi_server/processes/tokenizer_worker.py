@@ -19,7 +19,7 @@ from umekomi_server.processes.messages import (
     TokenizerSetup,
     split_errors,
 )
-from umekomi_server.settings import Settings
+from umekomi_server.settings import ServedModelSettings
 from umekomi_server.spec.tokens import TokenizedChunk
 from umekomi_server.text.tokenizer import Tokenizer
 from umekomi_shared.errors import InputError, LimitError, UmekomiError
@@ -58,7 +58,7 @@ def read_texts(body: bytes, count: int) -> list[Any] | UmekomiError:
 
 def _load(channel: Channel) -> tuple[Tokenizer, Callable[[bytes], Plan]]:
     setup: TokenizerSetup = channel.receive()
-    pipeline = Pipeline(Settings(**setup.settings), setup.path)
+    pipeline = Pipeline(ServedModelSettings(**setup.settings), setup.path)
     tokenizer, info = pipeline.load_tokenizer(setup.model_info)
     gc.freeze()  # The garbage collector need never again walk through the vocabulary.
     channel.send_ready(TokenizerReady(info))

@@ -5,10 +5,11 @@ The capacity is split in two. The reserve is for tiny chunks alone, so that bulk
 
 from __future__ import annotations
 
-from umekomi_server.serving.pending import PendingChunk
+from umekomi_server.serving.pending import ANONYMOUS, PendingChunk
 
 _RESERVE_SHARE = 0.25
 _BOOKKEEPING_BYTES = 1024  # that any chunk holds beside its texts and its reply
+_Holder = tuple[bytes, str, bool]
 
 
 class Admission:
@@ -17,7 +18,7 @@ class Admission:
         self._max_bytes_for_reserve = max(8192, capacity // 16_384)
         self.open_chunks: dict[bytes, dict[int, PendingChunk]] = {}  # those with no reply yet, by client and by id
         self._totals = {False: 0, True: 0}  # by `uses_reserve`
-        self._held_by_caller: dict[tuple[bytes, str, bool], int] = {}
+        self._held_by_caller: dict[_Holder, int] = {}
 
     @property
     def held_bytes(self) -> int:
@@ -28,7 +29,7 @@ class Admission:
         chunk.uses_reserve = size <= self._max_bytes_for_reserve
         room = self._capacity * (_RESERVE_SHARE if chunk.uses_reserve else 1 - _RESERVE_SHARE)
         total = self._totals[chunk.uses_reserve]
-        if held := self._held_by_caller.get((chunk.client_id, chunk.caller, chunk.uses_reserve), 0):
+        if held := self._held_by_caller.get(_holder(chunk), 0):
             # One caller may fill a third of the room, and callers with work here may together fill two thirds.
             fits = held + size <= room / 3 and total + size <= room * 2 / 3
         else:
@@ -54,8 +55,15 @@ class Admission:
         self._set_held_bytes(chunk, 0)
 
     def _set_held_bytes(self, chunk: PendingChunk, size: int) -> None:
-        caller, change = (chunk.client_id, chunk.caller, chunk.uses_reserve), size - chunk.held_bytes
+        caller, change = _holder(chunk), size - chunk.held_bytes
         chunk.held_bytes = size
         self._totals[chunk.uses_reserve] += change
         if held := self._held_by_caller.pop(caller, 0) + change:
             self._held_by_caller[caller] = held
+
+
+def _holder(chunk: PendingChunk) -> _Holder:
+    """All the connections of a user with a key count as one caller."""
+    if chunk.user == ANONYMOUS:
+        return chunk.client_id, chunk.caller, chunk.uses_reserve
+    return b"", chunk.user, chunk.uses_reserve

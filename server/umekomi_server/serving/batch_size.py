@@ -12,6 +12,13 @@ class BatchSize:
     def __init__(self, pace: Pace) -> None:
         self.pace = pace
         self.tokens: float = pace.first_batch_tokens
+        # This first guess has the weight of a single token, so the first batch all but replaces it.
+        self._recent_seconds, self._recent_work = pace.batch_seconds / pace.first_batch_tokens, 1.0
+
+    @property
+    def seconds_per_token(self) -> float:
+        """Of a token that runs through all the layers."""
+        return self._recent_seconds / self._recent_work
 
     def budget(self, expects_small_requests: bool) -> float:
         """While nobody needs quick answers, batches are twice as large, which splits more evenly among CPU cores."""
@@ -21,11 +28,13 @@ class BatchSize:
         pace = self.pace
         if tasks[0].crashes:  # It ran one window at a time.
             return
+        # A token that stops at a low layer counts for less, since the next batch may need all the layers.
+        work = sum([task.work for task in tasks])
+        self._recent_seconds += _SMOOTHING * (seconds - self._recent_seconds)
+        self._recent_work += _SMOOTHING * (work - self._recent_work)
         # A batch that is too small to fill the device says little about its speed, unless even that took too long.
         if sum([task.cost for task in tasks]) < self.tokens / 4 and seconds <= pace.batch_seconds:
             return
-        # A token that stops at a low layer counts for less, since the next batch may need all the layers.
-        work = sum([task.cost * task.chunk.plan.layer_fraction for task in tasks])
         fitting = min(2 * self.tokens, work * pace.batch_seconds / seconds)
         smoothed = (1 - _SMOOTHING) * self.tokens + _SMOOTHING * fitting
         self.tokens = min(pace.max_batch_tokens, max(pace.first_batch_tokens / 4, smoothed))

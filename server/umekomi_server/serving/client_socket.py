@@ -9,8 +9,9 @@ from typing import Any
 
 import zmq
 
-from umekomi_server.serving.access import Authenticator, Key
-from umekomi_server.settings import Settings
+from umekomi_server.serving.access import Authenticator
+from umekomi_server.serving.users import Users
+from umekomi_server.settings import ServerSettings
 from umekomi_shared.errors import SetupError
 
 # pyzmq's enums cost a microsecond at each use, so these are plain ints.
@@ -18,14 +19,14 @@ _NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class ClientSocket:
-    def __init__(self, settings: Settings, key: Key | None) -> None:
+    def __init__(self, settings: ServerSettings, users: Users | None) -> None:
         self.router = router = zmq.Context().socket(zmq.ROUTER)
         router.router_mandatory = True  # Otherwise ZeroMQ silently drops a reply that it can't send.
         router.sndhwm = router.rcvhwm = 64
         router.maxmsgsize = settings.max_message_bytes + 1024  # Encryption makes a message a little larger.
         router.backlog = 1024
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
-        self.authenticator = Authenticator(router, key) if key else None
+        self.authenticator = Authenticator(router, users) if users else None
         try:
             self.port = listen(router, settings.host, settings.port)
         except SetupError:
@@ -36,8 +37,8 @@ class ClientSocket:
     def has_input(self) -> bool:
         return bool(self.router.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
-    def receive(self, max_messages: int) -> Iterator[tuple[bytes, bytes]]:
-        """Yield the client and the frame of each waiting message.
+    def receive(self, max_messages: int) -> Iterator[tuple[bytes, str, bytes]]:
+        """Yield the client, the id of its key if it has one, and the frame of each waiting message.
 
         A request is one frame. A message of several is yielded as an empty frame, which is then refused as malformed.
         """
@@ -48,9 +49,12 @@ class ClientSocket:
                 client_id, frame = receive(_NOBLOCK), receive(copy=False)
                 while frame.more and receive(copy=False).more:
                     pass
-                yield client_id, b"" if frame.more else frame.bytes
+                key_id: Any = frame.get("User-Id") if self.authenticator else ""
+                yield client_id, key_id, b"" if frame.more else frame.bytes
 
     def close(self) -> None:
+        if self.authenticator:
+            self.authenticator.close()
         self.router.context.destroy(linger=2000)
 
 

@@ -1,8 +1,10 @@
-"""A deployment is one model that is being served, with its queue of work and its two pools of workers."""
+"""A deployment is one version of one model, with its queue of work and its two pools of workers."""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -22,47 +24,71 @@ from umekomi_server.processes.messages import (
 )
 from umekomi_server.processes.supervisor import Died, Event, Received, Role, Supervisor, Worker, WorkerState
 from umekomi_server.serving.admission import Admission
+from umekomi_server.serving.device_queues import DeviceQueues
 from umekomi_server.serving.model_pool import ModelPool
 from umekomi_server.serving.scheduler import Scheduler
-from umekomi_server.serving.stats import Stats
+from umekomi_server.serving.stats import ModelStats
 from umekomi_server.serving.tokenizer_pool import TokenizerPool
 from umekomi_server.serving.worker_pool import WorkerPool
-from umekomi_server.settings import Settings
-from umekomi_shared.messages import ServerConfig
+from umekomi_server.settings import ServedModelSettings
+from umekomi_shared.messages import ModelConfig
 
 _FAILED_STARTS_FOR_OUTAGE = 3
+_NUMBERS = itertools.count(1)
+
+
+class ModelState(enum.Enum):
+    STARTING = "starting"
+    READY = "ready"
+    RESTARTING = "restarting"  # Requests wait for a new worker.
+    FAILING = "failing"  # Its workers can't be started, and requests get the cause.
 
 
 class Deployment:
+    """It starts with one worker for each stage. They find the devices and the segmenter, which decide the rest."""
+
     def __init__(
-        self, settings: Settings, pipeline: Pipeline, supervisor: Supervisor, admission: Admission, stats: Stats
+        self,
+        name: str,
+        settings: ServedModelSettings,
+        pipeline: Pipeline,
+        supervisor: Supervisor,
+        device_queues: DeviceQueues,
+        admission: Admission,
+        stats: ModelStats,
     ) -> None:
-        self._settings, self.pipeline, self._supervisor = settings, pipeline, supervisor
+        self.name, self.settings, self.pipeline = name, settings, pipeline
+        self.id = f"#{next(_NUMBERS)}"  # No model's name may begin so.
+        self._supervisor, self._device_queues = supervisor, device_queues
         self.scheduler = Scheduler()
         self.tokenizers = TokenizerPool(self.scheduler, admission, stats)
         self.models = ModelPool(self.scheduler, stats)
         self.devices: dict[Worker, str] = {}  # of each model worker
-        self.client_config = ServerConfig(
-            settings.max_text_chars, settings.max_message_bytes, 8, pipeline.spec.strategy
-        )
+        self.client_config = ModelConfig(settings.max_text_chars, 8, pipeline.spec.strategy)
         self.fingerprint = ""  # until `open`
         self.outage: str | None = None  # why no request can be answered for now
         # From the first worker of each stage that was ready. Every later one must have loaded the same.
         self._tokenizer_info: TokenizerInfo | None = None
         self._model_info: ModelInfo | None = None
         self._precisions: dict[Worker, str] = {}
+        self._add_worker(Role.MODEL)
+        self._add_worker(Role.TOKENIZER)
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [*self.models.workers, *self.tokenizers.workers]
+
+    def close(self) -> None:
+        self._device_queues.remove(self.models)
+        for worker in self.workers:
+            self._supervisor.remove(worker)
 
     # Serving.
 
-    def dispatch(self) -> None:
-        """Send a batch to each worker that has room. The model goes first, as it is the slower stage."""
-        now = time.monotonic()
-        if self.scheduler.unfinished_tokens:
-            for worker, pieces in self.models.dispatch(now):
-                self._supervisor.send(worker, pieces)
-        if self.scheduler.unfinished_bytes:
-            for worker, texts in self.tokenizers.dispatch(self.models.piece_tokens, now):
-                self._supervisor.send(worker, texts)
+    def dispatch_texts(self, now: float) -> None:
+        """Send a batch to each tokenizer that has room. The model workers get theirs from the devices' queues."""
+        for worker, texts in self.tokenizers.dispatch(self.models.piece_tokens, now):
+            self._supervisor.send(worker, texts)
 
     def handle(self, event: Event) -> None:
         worker = event.worker
@@ -83,7 +109,7 @@ class Deployment:
 
     def check_workers(self, now: float) -> None:
         for pool in (self.tokenizers, self.models):
-            for worker, seconds in pool.stuck_workers(now, self._settings.stuck_seconds):
+            for worker, seconds in pool.stuck_workers(now, self.settings.stuck_seconds):
                 self._supervisor.kill(worker, f"was stuck for {seconds:.0f} s")
         self.models.requeue_late_batches(now)
         self._update_outage()
@@ -93,17 +119,16 @@ class Deployment:
         for workers in (self.models.workers, self.tokenizers.workers):
             if all(worker.failed_starts >= _FAILED_STARTS_FOR_OUTAGE for worker in workers):
                 role, failure = workers[0].role.value, workers[0].last_failure
-                self.outage = f"the server's {role} workers can't be started; the last one {failure}"
+                self.outage = f"the {role} workers of {self.name} can't be started; the last one {failure}"
 
     def _pool_of(self, worker: Worker) -> WorkerPool:
         return self.models if worker.role is Role.MODEL else self.tokenizers
 
-    # Starting. There is one worker for each stage at first. They find the devices and the segmenter, which decide how
-    # many more are added.
+    # Starting.
 
-    def start(self) -> None:
-        self.models.add(self._supervisor.add(Role.MODEL))
-        self.tokenizers.add(self._supervisor.add(Role.TOKENIZER))
+    def _add_worker(self, role: Role) -> None:
+        worker = self._supervisor.add(role, self.name, self.id)
+        self._pool_of(worker).add(worker)
 
     def open(self) -> None:
         """Call this when every worker is ready."""
@@ -124,7 +149,7 @@ class Deployment:
             self._accept(worker, message.info.digest == self._model_info.digest)
             if worker.is_ready:
                 self._precisions[worker] = message.info.precision
-                self.models.on_ready(worker, message.info.pace)
+                self._device_queues.add(message.info.device, message.info.pace, self.models, worker)
         self._add_tokenizers()
         self._send_setups()
 
@@ -133,29 +158,29 @@ class Deployment:
             self._supervisor.mark_ready(worker)
             self._update_outage()
         else:
-            failure = "found that the model's files or the segmenter have changed; restart the server"
+            failure = "found that the model's files or the segmenter have changed; reload or restart the server"
             self._supervisor.kill(worker, failure)
 
     def _add_model_workers(self, devices: Sequence[str]) -> None:
         for _ in devices[1:]:
-            self.models.add(self._supervisor.add(Role.MODEL))
+            self._add_worker(Role.MODEL)
         self.devices = dict(zip(self.models.workers, devices))
 
     def _add_tokenizers(self) -> None:
         if self.devices and self._tokenizer_info:
             gpus = sum(device != "cpu" for device in self.devices.values())
-            wanted = self._settings.tokenizers or tokenizer_count(gpus, self._tokenizer_info.segmenter)
+            wanted = self.settings.tokenizers or tokenizer_count(gpus, self._tokenizer_info.segmenter)
             for _ in range(wanted - len(self.tokenizers.workers)):
-                self.tokenizers.add(self._supervisor.add(Role.TOKENIZER))
+                self._add_worker(Role.TOKENIZER)
 
     def _send_setups(self) -> None:
-        for worker in [*self.models.workers, *self.tokenizers.workers]:
+        for worker in self.workers:
             if worker.state is WorkerState.AWAITING_SETUP and (setup := self._setup_for(worker)):
                 self._supervisor.send_setup(worker, setup)
 
     def _setup_for(self, worker: Worker) -> TokenizerSetup | ModelSetup | None:
         """None while the worker must wait for its device, or for the info of the stage that is loaded first."""
-        settings, path = dataclasses.asdict(self._settings), self.pipeline.files.path
+        settings, path = dataclasses.asdict(self.settings), self.pipeline.files.path
         is_model_first = self.pipeline.first_stage is Stage.MODEL
         if worker.role is Role.TOKENIZER:
             if not is_model_first:
@@ -170,15 +195,22 @@ class Deployment:
     # Reporting.
 
     @property
-    def can_answer(self) -> bool:
-        return all(any(worker.is_ready for worker in pool.workers) for pool in (self.tokenizers, self.models))
+    def state(self) -> ModelState:
+        if not self.fingerprint:
+            return ModelState.STARTING
+        if all(any(worker.is_ready for worker in pool.workers) for pool in (self.tokenizers, self.models)):
+            return ModelState.READY
+        return ModelState.FAILING if self.outage else ModelState.RESTARTING
 
     def is_busy(self, worker: Worker) -> bool:
         return self.tokenizers.is_busy(worker) or self.models.is_busy(worker)
 
     def describe(self) -> dict[str, Any]:
         precisions = dict.fromkeys(self._precisions.get(worker, "") for worker in self.models.workers)
-        return self.pipeline.describe(self._tokenizer_info) | {
+        return {
+            "name": self.name,
+            "state": self.state.value,
+            **self.pipeline.describe(self._tokenizer_info),
             "fingerprint": self.fingerprint,
             "device": ",".join(self.devices.values()),
             "precision": ", ".join(precisions),

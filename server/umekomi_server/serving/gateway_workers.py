@@ -3,24 +3,59 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from umekomi_server.processes.messages import GatewayReady, GatewaySetup, Stop
-from umekomi_server.processes.supervisor import Died, Event, Received, Role, Started, Supervisor, Worker
-from umekomi_server.serving.access import Key
-from umekomi_server.settings import Settings
+from umekomi_server.processes.messages import (
+    Directory,
+    GatewayReady,
+    GatewaySetup,
+    HttpUser,
+    RequestFailed,
+    Route,
+    RouteReleased,
+    Stop,
+)
+from umekomi_server.processes.supervisor import Died, Event, Role, Started, Supervisor, Worker
+from umekomi_server.serving.deployment import Deployment
+from umekomi_server.serving.stats import Stats
+from umekomi_server.serving.users import Users
+from umekomi_server.settings import ServerSettings
 from umekomi_shared.addresses import Address
 
 
 class GatewayWorkers:
-    def __init__(self, settings: Settings, supervisor: Supervisor, address: Address, key: Key | None) -> None:
-        self._settings, self._supervisor = settings, supervisor
-        self._address, self._bearer_key = address.connection_string, key.bearer if key else ""
+    def __init__(
+        self, settings: ServerSettings, supervisor: Supervisor, address: Address, users: Users | None, stats: Stats
+    ) -> None:
+        self._settings, self._supervisor, self._users, self._stats = settings, supervisor, users, stats
+        self._address = dataclasses.replace(address, key=users.gateway_credentials if users else b"").connection_string
         self.caller_prefix = os.urandom(8).hex()  # of the callers whose requests come through these gateways
         self.workers: list[Worker] = []
         self._ports: dict[Worker, Sequence[int]] = {}
+        self._directory = Directory([], [])
+        self._deployment_ids: dict[Worker, set[str]] = {}  # that each running gateway may still send chunks to
         self._is_stopping = False
+
+    @property
+    def deployment_ids(self) -> set[str]:
+        return set().union(*self._deployment_ids.values())
+
+    def announce(self, served: Iterable[Deployment]) -> None:
+        """Tell the gateways of the models and the users as they are now."""
+        routes = [Route(one.name, one.id, one.fingerprint, one.settings.max_reply_bytes) for one in served]
+        users = []
+        if self._users:
+            for id, name in self._users.names.items():
+                users.append(HttpUser(name, id, hashlib.sha256(self._users.keys.bearer(name).encode()).digest()))
+        self._directory = Directory(routes, users)
+        for worker in self._deployment_ids:
+            self._send_directory(worker)
+
+    def _send_directory(self, worker: Worker) -> None:
+        self._deployment_ids.setdefault(worker, set()).update(route.deployment_id for route in self._directory.routes)
+        self._supervisor.send(worker, self._directory)
 
     @property
     def ports(self) -> dict[str, Sequence[int] | None]:
@@ -38,16 +73,24 @@ class GatewayWorkers:
 
     def handle(self, event: Event) -> None:
         worker = event.worker
-        if isinstance(event, Started):
+        if isinstance(event, Died):
+            self._deployment_ids.pop(worker, None)
+            if self._is_stopping:
+                self.workers.remove(worker)
+                self._supervisor.remove(worker)
+        elif not worker.child:
+            pass  # It has died since, and that event follows.
+        elif isinstance(event, Started):
             settings, ports = dataclasses.asdict(self._settings), self._ports.get(worker)
-            setup = GatewaySetup(settings, self._address, self._bearer_key, self.caller_prefix, ports)
-            self._supervisor.send_setup(worker, setup)
-        elif isinstance(event, Received) and isinstance(event.message, GatewayReady) and worker.child:
+            self._supervisor.send_setup(worker, GatewaySetup(settings, self._address, self.caller_prefix, ports))
+            self._send_directory(worker)
+        elif isinstance(event.message, GatewayReady):
             self._ports[worker] = event.message.ports
             self._supervisor.mark_ready(worker)
-        elif isinstance(event, Died) and self._is_stopping:
-            self.workers.remove(worker)
-            self._supervisor.remove(worker)
+        elif isinstance(event.message, RequestFailed):
+            self._stats.count_error(*event.message)
+        elif isinstance(event.message, RouteReleased):
+            self._deployment_ids[worker].discard(event.message.deployment_id)
 
     def stop(self) -> None:
         """Each gateway exits once it has answered the requests that it has."""

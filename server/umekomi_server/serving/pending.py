@@ -10,6 +10,9 @@ from umekomi_server.pipeline import Stage
 from umekomi_server.processes.messages import ModelTaskKind
 from umekomi_shared.errors import UmekomiError
 
+Flow = tuple[str, bool]  # whose share a task counts against, and whether its chunk is small
+ANONYMOUS = "(anyone)"  # every user of a server that has no keys. No user of a key can have this name.
+
 
 class ChunkState(enum.Enum):
     RUNNING = enum.auto()  # Its tasks are queued, or with workers.
@@ -21,17 +24,21 @@ class ChunkState(enum.Enum):
 class PendingChunk:
     client_id: bytes  # ZeroMQ's id of the connection that the reply goes to
     id: int
-    caller: str  # whose share of the server it counts against
+    caller: str
     options: bytes
     text_count: int
     plan: Plan
     arrived_at: float
+    user: str = ANONYMOUS  # Shares are by user, and among anonymous users by caller.
+    key_id: str = ""
+    deployment_id: str = ""
     # Set by admission.
     held_bytes: int = 0
     uses_reserve: bool = False
     # Set by the scheduler.
     state: ChunkState = ChunkState.RUNNING
     is_small: bool = False  # It has only a few sentences, so it goes ahead of bulk work.
+    flow: Flow = ("", False)
     tasks: list[Task] = field(default_factory=list)
     frames: list[bytes] = field(default_factory=list)  # the rows of the reply, in parts
     missing_frames: int = 0
@@ -55,6 +62,11 @@ class Task:
     is_done: bool = False  # Its result has come, or its chunk has ended.
     crashes: int = 0  # of the workers that had it
     crashed_at_text: int | None = None
+
+    @property
+    def work(self) -> float:
+        """Its cost, less the share of a model's layers that it doesn't need."""
+        return self.cost * self.chunk.plan.layer_fraction if self.stage is Stage.MODEL else self.cost
 
 
 @dataclass(slots=True)

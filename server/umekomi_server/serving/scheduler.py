@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from umekomi_server.pipeline import Stage
 from umekomi_server.processes.messages import ModelTaskKind
-from umekomi_server.serving.fair_queue import FairQueue
-from umekomi_server.serving.pending import ChunkState, LongText, PendingChunk, Task
+from umekomi_server.serving.fair_queue import Backlog, Shares
+from umekomi_server.serving.pending import ANONYMOUS, ChunkState, LongText, PendingChunk, Task
 from umekomi_server.spec.tokens import TOKEN_BYTES, Piece
 from umekomi_shared.errors import ServerError, UmekomiError
 
@@ -22,25 +22,34 @@ _MAX_CRASHES = 6
 
 class Scheduler:
     def __init__(self) -> None:
-        self._small_texts: FairQueue[Task] = FairQueue()
-        self._bulk_texts: FairQueue[Task] = FairQueue()
-        self._pieces: FairQueue[Task] = FairQueue()
+        self._texts = {False: Backlog(), True: Backlog()}  # by whether their chunks are small
+        self._text_shares = {False: Shares(), True: Shares()}
+        self.pieces = Backlog()  # Each device takes its batches from here, by its own shares.
         self._finished: list[PendingChunk] = []
         self.unfinished_bytes = 0  # of the texts that are waiting for a tokenizer, or are with one
         self.unfinished_tokens = 0  # of the pieces that are waiting for a model, or are with one
         self.last_small_request_at = -math.inf
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.unfinished_bytes or self.unfinished_tokens or self._finished)
+
     def add(self, chunk: PendingChunk, texts: bytes) -> None:
         chunk.is_small = len(texts) <= SMALL_CHUNK_BYTES
+        # Small chunks are a flow of their own, so that they go ahead of the same user's bulk work too.
+        chunk.flow = chunk.caller if chunk.user == ANONYMOUS else chunk.user, chunk.is_small
         # The last chunk of a bulk job is often small too, but that is no sign that anyone wants quick answers.
-        if chunk.is_small and not self._has_bulk_work(chunk.caller):
+        if chunk.is_small and not self._has_bulk_work(chunk):
             self.last_small_request_at = chunk.arrived_at
         self._add_task(Task(chunk, Stage.TOKENIZER, texts, len(texts)))
 
     def take_texts(self, budget: float, small: bool, max_chunk_bytes: float = math.inf) -> list[Task]:
         """The next batch for a tokenizer, of about `budget` bytes. It is empty if the next chunk is too large."""
-        queue = self._small_texts if small else self._bulk_texts
-        return self._take(queue, budget) if (task := queue.peek()) and task.cost <= max_chunk_bytes else []
+        backlog, shares = self._texts[small], self._text_shares[small]
+        if backlog.is_empty:
+            return []
+        (line,) = shares.line_up([backlog])
+        return shares.take(backlog, line, budget) if line and line[0].cost <= max_chunk_bytes else []
 
     def tokenized(self, task: Task, pieces: Sequence[Piece], details: bytes, token_count: int) -> None:
         if not self._mark_done(task):
@@ -62,10 +71,6 @@ class Scheduler:
         chunk.missing_frames = len(chunk.frames)
         if not chunk.missing_frames:
             self._finish(chunk)
-
-    def take_pieces(self, budget: float) -> list[Task]:
-        """The next batch for a model, of about `budget` tokens."""
-        return self._take(self._pieces, budget)
 
     def computed(self, task: Task, rows: bytes) -> None:
         if not self._mark_done(task):
@@ -139,27 +144,11 @@ class Scheduler:
             self.unfinished_bytes += change
 
     def _enqueue(self, task: Task, at_front: bool) -> None:
-        chunk = task.chunk
-        queue = self._pieces if task.stage is Stage.MODEL else self._small_texts if chunk.is_small else self._bulk_texts
-        # A caller's small chunks are a flow of their own, so that they go ahead of that caller's bulk work too.
-        queue.push((chunk.caller, chunk.is_small), task, at_front)
+        (self.pieces if task.stage is Stage.MODEL else self._texts[task.chunk.is_small]).push(task, at_front)
 
-    def _has_bulk_work(self, caller: str) -> bool:
-        return (caller, False) in self._pieces or (caller, False) in self._bulk_texts
-
-    def _take(self, queue: FairQueue[Task], budget: float) -> list[Task]:
-        batch: list[Task] = []
-        total = 0
-        while task := queue.peek():
-            if batch:
-                first = batch[0]
-                if total + task.cost / 2 > budget or task.crashes or first.crashes:
-                    break
-                if first.chunk.is_small and not task.chunk.is_small:  # Bulk work would delay its answer.
-                    break
-            batch.append(queue.pop())
-            total += task.cost
-        return batch
+    def _has_bulk_work(self, chunk: PendingChunk) -> bool:
+        flow = chunk.flow[0], False
+        return self.pieces.holds(flow, chunk.caller) or self._texts[False].holds(flow, chunk.caller)
 
     def _mark_done(self, task: Task) -> bool:
         """False if it was done already."""

@@ -10,7 +10,7 @@ from umekomi_server.processes.supervisor import Worker
 from umekomi_server.serving.admission import Admission
 from umekomi_server.serving.pending import Task
 from umekomi_server.serving.scheduler import SMALL_CHUNK_BYTES, Scheduler
-from umekomi_server.serving.stats import Stats
+from umekomi_server.serving.stats import ModelStats
 from umekomi_server.serving.worker_pool import WorkerLoad, WorkerPool
 from umekomi_server.spec.tokens import TOKEN_BYTES
 
@@ -20,7 +20,7 @@ _SMALL_BATCH_SECONDS = 0.002  # how long a batch of small chunks normally takes,
 
 
 class TokenizerPool(WorkerPool):
-    def __init__(self, scheduler: Scheduler, admission: Admission, stats: Stats) -> None:
+    def __init__(self, scheduler: Scheduler, admission: Admission, stats: ModelStats) -> None:
         super().__init__(scheduler, stats)
         self._admission = admission
 
@@ -46,14 +46,14 @@ class TokenizerPool(WorkerPool):
         return messages
 
     def _batch_for_reserved(self, others: list[WorkerLoad]) -> list[Task]:
-        tasks = self._scheduler.take_texts(_SMALL_BATCH_BYTES, small=True)
+        tasks = self.scheduler.take_texts(_SMALL_BATCH_BYTES, small=True)
         # If long texts hold all the other tokenizers, ordinary bulk work would stop, so this one helps with it.
         if not tasks and all(load.batches and load.batches[0][0].cost > _LONG_TEXT_BYTES for load in others):
-            return self._scheduler.take_texts(_BULK_BATCH_BYTES, small=False, max_chunk_bytes=_LONG_TEXT_BYTES)
+            return self.scheduler.take_texts(_BULK_BATCH_BYTES, small=False, max_chunk_bytes=_LONG_TEXT_BYTES)
         return tasks
 
     def _batch_for_unreserved(self, unreserved: list[WorkerLoad], now: float) -> list[Task]:
-        take = self._scheduler.take_texts
+        take = self.scheduler.take_texts
         if not unreserved:  # There is only one tokenizer, so it must put small chunks first.
             return take(_SMALL_BATCH_BYTES, small=True) or take(_BULK_BATCH_BYTES, small=False)
         if tasks := take(_BULK_BATCH_BYTES, small=False):
@@ -80,7 +80,7 @@ class TokenizerPool(WorkerPool):
             if not (chunk.is_small and chunk.plan.one_row_per_text):  # For those, the estimate is good enough.
                 reply_bytes = len(result.details) + chunk.plan.reply_bytes(result.row_count)
                 self._admission.resize(chunk, TOKEN_BYTES * result.token_count + reply_bytes)
-            self._scheduler.tokenized(task, result.pieces, result.details, result.token_count)
+            self.scheduler.tokenized(task, result.pieces, result.details, result.token_count)
 
     def _cost_that_doubles_the_time(self, worker: Worker) -> float:
         return 300_000  # bytes of text

@@ -13,7 +13,7 @@ from umekomi_server.processes.messages import TaskError
 from umekomi_server.processes.supervisor import Worker
 from umekomi_server.serving.pending import Task
 from umekomi_server.serving.scheduler import Scheduler
-from umekomi_server.serving.stats import Stats
+from umekomi_server.serving.stats import ModelStats
 from umekomi_shared.errors import unpack_error
 
 
@@ -34,8 +34,8 @@ class WorkerLoad:
 
 
 class WorkerPool:
-    def __init__(self, scheduler: Scheduler, stats: Stats) -> None:
-        self._scheduler, self._stats = scheduler, stats
+    def __init__(self, scheduler: Scheduler, stats: ModelStats) -> None:
+        self.scheduler, self._stats = scheduler, stats
         self._loads: dict[Worker, WorkerLoad] = {}
 
     @property
@@ -54,7 +54,7 @@ class WorkerPool:
 
     def on_death(self, worker: Worker) -> None:
         load = self._loads[worker]
-        self._scheduler.worker_crashed(load.tasks, load.text_index)
+        self.scheduler.worker_crashed(load.tasks, load.text_index)
         self._loads[worker] = WorkerLoad(worker)
 
     def stuck_workers(self, now: float, stuck_seconds: float) -> list[tuple[Worker, float]]:
@@ -84,5 +84,5 @@ class WorkerPool:
         load.batch_began_at = load.last_heard_at = now
         load.text_index, load.is_late = None, False
         for task_index, error in errors:
-            self._scheduler.task_failed(tasks[task_index], unpack_error(error))
+            self.scheduler.task_failed(tasks[task_index], unpack_error(error))
         return tasks, seconds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -28,7 +29,7 @@ class ModelFiles:
     """A model's files. A zip is read without unpacking it, so there is nothing to clean up."""
 
     def __init__(self, name: str, path: str) -> None:
-        self.name, self.path = printable(name), path
+        self.name, self.path, self._given_name = printable(name), path, name
         self._root: Path | zipfile.Path = Path(path)
         is_from_hub = not os.path.exists(os.path.expanduser(name)) and Path(path).parent.name == "snapshots"
         self.commit = Path(path).name if is_from_hub else None
@@ -50,7 +51,8 @@ class ModelFiles:
         if os.path.exists(path := os.path.expanduser(name)):
             if revision:
                 raise SetupError(f"--revision is for a model on the hub, and {printable(name)} is on this machine")
-            return cls(name, str(Path(path).absolute()))
+            # A link to a folder is followed once, so that a worker which restarts finds the same model.
+            return cls(name, os.path.realpath(path) if os.path.isdir(path) else str(Path(path).absolute()))
         if not _HUB_NAME.fullmatch(name) or _FILE_NAME.fullmatch(name) or name.startswith("."):
             raise SetupError(f"there is no file or folder {printable(name)}")
         return cls(name, str(hub.fetch_small_files(name, revision)))
@@ -59,9 +61,21 @@ class ModelFiles:
         if self.commit:
             hub.fetch_weights(self.name, revision, Path(self.path), folders)
 
+    def stamps(self) -> set[tuple[str, int, int, int]]:
+        """What changes when a file does: each one's path, inode, size and time. A hub's commit never changes."""
+        root, found = Path(os.path.expanduser(self._given_name)), set()
+        for file in () if self.commit else (root, *root.glob("[!.]*"), *root.glob("[!.]*/*")):
+            with contextlib.suppress(OSError):
+                if file.is_file():
+                    status = file.stat()
+                    found.add((str(file), status.st_ino, status.st_size, status.st_mtime_ns))
+        return found
+
     @property
     def location(self) -> str:
-        """The path, with any folder inside a zip."""
+        """The path as it was given, made absolute, with any folder inside a zip."""
+        if isinstance(self._root, Path) and not self.commit:
+            return str(Path(os.path.expanduser(self._given_name)).absolute())
         return str(self._root)
 
     def has(self, file: str) -> bool:

@@ -14,7 +14,7 @@ import zmq.asyncio
 
 from umekomi import LimitError, UmekomiError, methods
 from umekomi_server.gateways.bert_serving import formats
-from umekomi_server.gateways.gateway import Gateway, read_json
+from umekomi_server.gateways.gateway import ANYONE, Caller, Gateway, read_json
 from umekomi_server.processes.channel import Channel
 from umekomi_server.serving.client_socket import listen
 
@@ -102,9 +102,11 @@ class BertServingServer:
     async def _answer(self, sender: _Sender, identity: bytes, body: bytes, request_id: bytes) -> None:
         async with sender.open_replies:
             try:
-                async with self._gateway.take_turn(identity.hex(), len(body)):
-                    frames = await self._frames(identity, body)
+                caller = Caller(ANYONE, identity.hex())
+                async with self._gateway.take_turn(caller, len(body)):
+                    frames = await self._frames(caller, body)
             except UmekomiError as error:
+                self._gateway.record_failure(error, ANYONE, next(iter(self._gateway.routes), ""), "bert-serving")
                 # The protocol has no error reply. Its client raises a TypeError that quotes a dtype it can't read,
                 # as long as that has no comma, which would make it a list of types.
                 message = f"umekomi: {error}".replace(",", "")
@@ -127,15 +129,17 @@ class BertServingServer:
     def _is_full(self) -> bool:
         return self._held_bytes > self._settings.max_queued_bytes / 4
 
-    async def _frames(self, identity: bytes, body: bytes) -> list[Any]:
+    async def _frames(self, caller: Caller, body: bytes) -> list[Any]:
         if body in (b"SHOW_CONFIG", b"SHOW_STATUS"):
             return [orjson.dumps(formats.status_from(await self._gateway.client.status()))]
         if len(body) > self._settings.max_message_bytes:
             raise LimitError.of_message(len(body), self._settings.max_message_bytes, None)
         texts, is_tokenized = formats.texts_from(read_json(body))
         call = methods.encode_with_tokens(texts, is_tokenized=is_tokenized)
-        arrays, tokens = zip(*await self._gateway.run(call, identity.hex()))
-        array = formats.array_from(arrays, self._settings.max_reply_bytes)
+        await self._gateway.started()
+        with self._gateway.holding(None) as route:
+            arrays, tokens = zip(*await self._gateway.run(call, route, caller))
+        array = formats.array_from(arrays, route.max_reply_bytes)
         return [orjson.dumps({"dtype": str(array.dtype), "shape": array.shape, "tokens": tokens}), array]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from importlib import resources
 from typing import Any
 
@@ -23,8 +24,8 @@ _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; 
 
 def application(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="umekomi", summary="Japanese BERT vectors", version=__version__, redoc_url=None)
-    app.add_exception_handler(UmekomiError, _handle_error)
-    app.add_exception_handler(HTTPException, _handle_error)
+    for error_class in (UmekomiError, HTTPException):
+        app.add_exception_handler(error_class, functools.partial(_handle_error, gateway))
     for dialect in (openai, bert_serving, native):
         dialect.add_routes(app, gateway)
 
@@ -46,7 +47,10 @@ def application(gateway: Gateway) -> FastAPI:
     return app
 
 
-async def _handle_error(_: Request, error: Any) -> Response:
+async def _handle_error(gateway: Gateway, request: Request, error: Any) -> Response:
     if isinstance(error, UmekomiError):
+        model, _ = request.scope.get("model", ("", ""))
+        if request.url.path != "/health":  # Its callers are no users, and ask again and again.
+            gateway.record_failure(error, request.scope["user"], model, "HTTP")
         return response_for_error(error)
     return error_response(error.status_code, error.detail, headers=error.headers)

@@ -21,6 +21,8 @@ _COUNTS = {
     "malformed": "Messages that could not be read",
     "latency_seconds": "Time from arrival to reply, summed over chunks",
 }
+_LOAD = {name: _COUNTS[name] for name in ("requests", "texts", "tokens", "errors")}
+_LOAD["device_seconds"] = "Time on a GPU or on the CPU's cores"
 
 
 def render(status: dict[str, Any]) -> bytes:
@@ -32,17 +34,36 @@ def render(status: dict[str, Any]) -> bytes:
     seconds = {stage: totals[f"{stage}_seconds"] for stage in status["busy"]}
     latencies = {str(int(name[1:]) / 100): value / 1000 for name, value in status["latency_ms"].items()}
     families = [
-        *(CounterMetricFamily(f"umekomi_{name}", meaning, totals[name]) for name, meaning in _COUNTS.items()),
         *(
-            GaugeMetricFamily(f"umekomi_queued_{name}", "Accepted and not yet answered", size)
+            CounterMetricFamily(f"umekomi_{name}", f"{meaning}, since the start", totals[name])
+            for name, meaning in _COUNTS.items()
+        ),
+        *(
+            GaugeMetricFamily(f"umekomi_queued_{name}", "Accepted and not yet answered, now", size)
             for name, size in queues.items()
         ),
         GaugeMetricFamily("umekomi_healthy", "Whether the server can answer", status["healthy"]),
-        _labelled(CounterMetricFamily, "busy_seconds", "Time spent working, summed over workers", "stage", seconds),
-        _labelled(CounterMetricFamily, "restarts", "Processes replaced", "stage", restarts),
+        _labelled(
+            CounterMetricFamily,
+            "busy_seconds",
+            "Time spent working since the start, summed over workers",
+            "stage",
+            seconds,
+        ),
+        _labelled(CounterMetricFamily, "restarts", "Replacements of the present workers", "stage", restarts),
         _labelled(GaugeMetricFamily, "ready_workers", "Workers that can take work", "stage", ready),
         _labelled(GaugeMetricFamily, "recent_latency_seconds", "Over the last 1,000 chunks", "quantile", latencies),
+        CounterMetricFamily("umekomi_reloads", "Reloads that have ended, since the start", status["reload"]["count"]),
+        GaugeMetricFamily("umekomi_last_reload_failed", "Whether it did", bool(status["reload"]["error"])),
     ]
+    for label in ("model", "user"):
+        for name, meaning in _LOAD.items():
+            values = {entry["name"]: entry["totals"][name] for entry in status[f"{label}s"]}
+            families.append(
+                _labelled(CounterMetricFamily, f"{label}_{name}", f"{meaning}, since the start", label, values)
+            )
+    is_ready = {model["name"]: model["state"] == "ready" for model in status["models"]}
+    families.append(_labelled(GaugeMetricFamily, "model_ready", "Whether the model can answer", "model", is_ready))
     return generate_latest(SimpleNamespace(collect=lambda: families))
 
 

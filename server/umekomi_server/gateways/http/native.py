@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 from umekomi import InputError, LimitError, methods
 from umekomi.calls import as_list
 from umekomi_server.gateways.gateway import Gateway
 from umekomi_server.gateways.http import schema
-from umekomi_server.gateways.http.endpoint import Body, Run, add_post, take_array_encoder
+from umekomi_server.gateways.http.endpoint import Body, Context, add_post, status_for, take_array_encoder
 from umekomi_server.gateways.http.middleware import json_response
 from umekomi_server.gateways.http.schema import BodyFields
 from umekomi_server.outputs.plan import check_reply_size
-from umekomi_server.settings import Settings
 from umekomi_shared.options import Options, options_of
 from umekomi_shared.results import as_json
 from umekomi_shared.texts import characters
@@ -37,13 +36,18 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
         description = getattr(methods, name).__doc__.partition("\n")[0]
         add_post(app, gateway, f"/api/{name}", name, functools.partial(_call_method, name), description, body)
 
-    @app.get("/api/status", name="status", openapi_extra=schema.operation())
-    async def status() -> Response:
-        """The server's model, workers, queues, throughput and latency."""
-        return json_response(await gateway.status())
+    @app.get("/api/status", name="status", openapi_extra=schema.operation(takes_model=True))
+    async def status(request: Request) -> Response:
+        """A model's description, and the server's models, users, workers, queues, throughput and latency."""
+        return json_response(await status_for(gateway, request))
+
+    @app.get("/api/models", name="served_models", openapi_extra=schema.operation())
+    async def models() -> Response:
+        """Each served model's name, fingerprint, state and methods. The first is the default."""
+        return json_response({"models": (await gateway.status())["models"]})
 
 
-async def _call_method(name: str, body: Body, run: Run, settings: Settings) -> Body:
+async def _call_method(name: str, body: Body, context: Context) -> Body:
     make_call, encode_array = getattr(methods, name), take_array_encoder(body)
     try:
         options = inspect.signature(make_call).bind(**body).arguments.get("options", {})
@@ -54,8 +58,11 @@ async def _call_method(name: str, body: Body, run: Run, settings: Settings) -> B
     call = make_call(**body)
     # Two methods take far more memory than their bodies: rerank repeats its query, and similarity gives a matrix.
     count = len(as_list(body.get("texts", [])))
-    if name == "rerank" and (size := characters(body["query"]) * count) > settings.max_message_bytes:
-        raise LimitError.of_message(size, settings.max_message_bytes, None)
+    if name == "rerank" and (size := characters(body["query"]) * count) > context.max_message_bytes:
+        raise LimitError.of_message(size, context.max_message_bytes, None)
     if name == "similarity":
-        check_reply_size(4 * count * len(as_list(body.get("others") or body["texts"])), settings.max_reply_bytes, None)
-    return {_RESULT_KEYS.get(name, "results"): as_json(await run(call), encode_array), "tokens": call.token_count}
+        check_reply_size(4 * count * len(as_list(body.get("others") or body["texts"])), context.max_reply_bytes, None)
+    return {
+        _RESULT_KEYS.get(name, "results"): as_json(await context.run(call), encode_array),
+        "tokens": call.token_count,
+    }

@@ -23,7 +23,7 @@ async def _serve(gateway: Gateway) -> None:
     settings = gateway.settings
     (port,) = gateway.earlier_ports or [settings.http_port or 0]
     config = uvicorn.Config(
-        AccessMiddleware(application(gateway), settings, gateway.bearer_key),
+        AccessMiddleware(application(gateway), gateway),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         lifespan="off",

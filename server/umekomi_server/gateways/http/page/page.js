@@ -4,6 +4,7 @@ const MOST_SENTENCES = 40;
 const $ = (id) => document.getElementById(id);
 const rates = [];
 let latest = null;
+let shownFingerprint = null;
 
 // Strings become text nodes, never markup.
 function element(tag, children = [], properties = {}) {
@@ -57,9 +58,10 @@ async function analyse() {
   const lines = $("texts").value.split("\n").filter((line) => line.trim());
   const texts = lines.slice(0, MOST_SENTENCES);
   const layer = $("layer").value;
+  const model = $("served").value || null;
   const pooling = { pooling_layer: layer ? Number(layer) : null, pooling_strategy: $("strategy").value || null };
   try {
-    const [cut, near] = await Promise.all([ask("tokenize", { texts }, signal), ask("similarity", { texts, ...pooling }, signal)]);
+    const [cut, near] = await Promise.all([ask("tokenize", { texts, model }, signal), ask("similarity", { texts, model, ...pooling }, signal)]);
     showTokens(cut.results);
     showHeat(texts, near.similarities);
     $("error").textContent = lines.length > texts.length ? `Only the first ${MOST_SENTENCES} sentences are shown.` : "";
@@ -70,17 +72,43 @@ async function analyse() {
   }
 }
 
-function showStatus(status) {
-  $("model").textContent = `${status.model} · segmenter ${status.segmenter} · ${status.device} · ${status.precision}`;
-  for (let layer = $("layer").length - 1; layer < status.layers; layer++) {
-    $("layer").append(element("option", `${layer} (${layer - status.layers})`, { value: layer }));
+function showModels(models) {
+  const names = models.map(({ name }) => name);
+  const chosen = models.find(({ name }) => name === $("served").value) ?? models[0];
+  if (JSON.stringify(names) !== JSON.stringify([...$("served").options].map(({ value }) => value))) {
+    $("served").replaceChildren(...names.map((name) => element("option", name, { value: name, selected: name === chosen.name })));
   }
+  $("model").textContent = `${chosen.model} · segmenter ${chosen.segmenter} · ${chosen.device} · ${chosen.precision}`;
+  if (shownFingerprint === chosen.fingerprint) return;
+  const layers = Array.from({ length: chosen.layers }, (_, at) => element("option", `${at} (${at - chosen.layers})`, { value: at }));
+  $("layer").replaceChildren(element("option", "default", { value: "" }), ...layers);
+  if (shownFingerprint !== null) analyse();
+  shownFingerprint = chosen.fingerprint;
+}
+
+function showLoad(id, entries, recently) {
+  const row = (tag, cells) => element("tr", cells.map((text) => element(tag, text)));
+  $(id).replaceChildren(
+    row("th", ["", `Texts/s, ${recently}`, `Device, ${recently}`, "Texts since the start"]),
+    ...entries.map(({ name, per_second, totals }) => row("td", [
+      name, Math.round(per_second.texts).toLocaleString(), `${Math.round(100 * per_second.device_seconds)}%`, totals.texts.toLocaleString(),
+    ])),
+  );
+}
+
+function showStatus(status) {
+  const recently = `last ${Math.round(status.periods.per_second_seconds)} s`;
+  const chunks = `last ${status.periods.latency_chunks.toLocaleString()} chunks`;
+  showModels(status.models);
+  showLoad("models", status.models, recently);
+  showLoad("users", status.users, recently);
   const figures = {
-    "Texts a second": Math.round(status.per_second.texts).toLocaleString(),
-    "Latency, p50": `${status.latency_ms.p50.toFixed(1)} ms`,
-    "Latency, p99": `${status.latency_ms.p99.toFixed(1)} ms`,
+    [`Texts a second, ${recently}`]: Math.round(status.per_second.texts).toLocaleString(),
+    [`Latency, p50, ${chunks}`]: `${status.latency_ms.p50.toFixed(1)} ms`,
+    [`Latency, p99, ${chunks}`]: `${status.latency_ms.p99.toFixed(1)} ms`,
     "Chunks queued": `${status.queues.chunks}`,
     "Bottleneck": status.bottleneck ?? "none",
+    ...(status.reload.error && { [`The last reload failed: ${status.reload.error}`]: "" }),
   };
   $("figures").replaceChildren(...Object.entries(figures).flatMap(([name, value]) => [element("dt", name), element("dd", value)]));
   rates.push(status.per_second.texts);
@@ -88,7 +116,7 @@ function showStatus(status) {
   const top = Math.max(1, ...rates);
   $("history").firstChild.setAttribute("points", rates.map((rate, at) => `${60 - rates.length + at},${19 - 18 * rate / top}`).join(" "));
   $("workers").replaceChildren(...status.workers.map((worker) => element("tr",
-    [`${worker.role} ${worker.device}`, worker.state, `${worker.restarts} restarts`].map((text) => element("td", text)))));
+    [`${worker.role} ${worker.device} ${status.models.length > 1 ? worker.model : ""}`, worker.state, `${worker.restarts} restarts`].map((text) => element("td", text)))));
 }
 
 async function watch() {
@@ -107,5 +135,9 @@ for (const id of ["texts", "layer", "strategy", "key"]) {
     pause = setTimeout(analyse, 150);
   });
 }
+$("served").addEventListener("input", () => {
+  $("layer").value = "";
+  analyse();
+});
 analyse();
 watch();
