@@ -6,7 +6,7 @@ from benchmarks.measuring import gpu, hardware
 from benchmarks.workloads import GENERATED
 
 SUITES = """
-peers load interfaces h100 text plumbing footprint growth accuracy training vectors corpus
+peers load team interfaces h100 text plumbing footprint growth accuracy training vectors corpus
 resume soak fuzz network chart
 """.split()
 

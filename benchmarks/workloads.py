@@ -26,7 +26,13 @@ TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "in
 RURI_V3 = {"model_type": "modernbert", "num_hidden_layers": 25, "intermediate_size": 3072, "pad_token_id": 0}
 RURI_V3 |= {"bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3, "max_position_embeddings": 512}
 # How each generated model differs from BERT-base.
-GENERATED = {"mecab": {}, "jumanpp": {}, "tiny": TINY, "modernbert": RURI_V3}
+GENERATED = {
+    "mecab": {},
+    "jumanpp": {},
+    "tiny": TINY,
+    "other-tiny": TINY | {"initializer_range": 0.1},
+    "modernbert": RURI_V3,
+}
 
 
 def data(name):
