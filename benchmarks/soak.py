@@ -102,22 +102,18 @@ def run(arguments):
                 soak.choose_version(done["reloads"] + 1)
                 server.reload()
                 done["reloads"] += 1
-                if done["reloads"] % 5 == 0:
+                if done["reloads"] % 10 == 0:
                     while goes_on() and not is_settled():
                         time.sleep(0.1)
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        memory.append(megabytes(server.pid))
+                    time.sleep(1)  # for the processes that have just been ended to exit
+                    memory.append(megabytes(server.pid))
                     print(f"{done['reloads']} reloads, {soak.total('texts'):,} texts, {memory[-1]:.0f} MiB", flush=True)
         finally:
             soak.is_over.set()
         for user in users:
             user.result()
-    texts, wrong, warm, last = (
-        soak.total("texts"),
-        soak.total("wrong"),
-        statistics.median(memory[1:4]),
-        statistics.median(memory[-3:]),
-    )
+    texts, wrong = soak.total("texts"), soak.total("wrong")
+    warm, last = statistics.median(memory[:3]), statistics.median(memory[-3:])
     print(f"{texts:,} texts in {time.monotonic() - began:.0f} s, {wrong} rows wrong, through {dict(done)}")
     print(f"memory {warm:.0f} MiB after warm-up and {last:.0f} MiB at the end; segmenter {soak.segmenter}")
     if wrong or texts < TEXTS or done["kills"] < KILLS or done["reloads"] < RELOADS or last > 1.1 * warm:
