@@ -94,7 +94,7 @@ def test_a_corpus_is_read_as_the_command_line_reads_files(tiny, cluster, tmp_pat
         if suffix == "csv.gz":
             content = gzip.compress(f"レビュー,\r\nid,text\r\n{id},{text}\r\n".encode(encoding))
         (tmp_path / f"in/{id}.{suffix}").write_bytes(content)
-    embed_corpus(tmp_path / "in", tmp_path / "out", model=tiny.folder)
+    embed_corpus(tmp_path / "in", tmp_path / "out", model=tiny.folder, precision="float32")
     assert f"007.{suffix}: CP932" in capsys.readouterr().err
     table = pd.read_parquet(tmp_path / "out").sort_values("id")
     assert list(table["id"]) == list(texts)
