@@ -20,13 +20,14 @@ from umekomi import ServerError, SetupError
 from umekomi_server import Embedder, Server
 from umekomi_server.model.batch import Inputs, PackedBatch
 from umekomi_server.model.devices.cpu import device as cpu
+from umekomi_server.model.devices.cpu.integer_tile import HAS_VNNI
 from umekomi_server.model.devices.cpu.onednn import OneDnnOps
 from umekomi_server.model.devices.ops import AttentionSpec
 from umekomi_server.spec.tokens import WINDOW_START, as_array
 from umekomi_shared.options import Options
 
 TYPES = st.sampled_from([torch.float32, torch.bfloat16])
-has_vnni = pytest.mark.skipif(not cpu.has_vnni(), reason="needs a CPU with int8 products")
+has_vnni = pytest.mark.skipif(not (cpu.has_vnni() and HAS_VNNI), reason="needs a CPU with int8 products")
 has_bfloat16 = pytest.mark.skipif(not cpu.has_bfloat16(), reason="needs a CPU with bfloat16 products")
 PRECISIONS = ["auto", pytest.param("bfloat16", marks=has_bfloat16)]
 
