@@ -1,12 +1,12 @@
 # For a GPU, and for a CPU too:  docker build -t umekomi .
 # Smaller, for a CPU alone:      docker build -t umekomi --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
 # docs/server.md says how to run it.
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=docker.io/library/python:3.14-slim
 FROM $BASE
 
-# Triton needs a C compiler and Python's headers while it runs. CUDA's libraries come with torch.
+# Triton needs a C compiler while it runs, and gensim's build one for C++. CUDA's libraries come with torch.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-venv \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/umekomi
 ENV PATH=/opt/umekomi/bin:$PATH
@@ -15,6 +15,8 @@ ENV PATH=/opt/umekomi/bin:$PATH
 ARG TORCH_INDEX=
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
+COPY scripts/install-gensim /src/
+RUN PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt /src/install-gensim
 COPY pyproject.toml setup.cfg README.md /src/
 COPY client /src/client
 COPY server /src/server

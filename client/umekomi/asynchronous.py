@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import numpy as np
 
@@ -18,11 +18,10 @@ from umekomi_shared.addresses import Address
 from umekomi_shared.errors import UnreachableError
 from umekomi_shared.model_names import requested_model
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def _awaitable(make_call: Callable[P, Call[T]]) -> Callable[Concatenate[AsyncBertClient, P], Coroutine[Any, Any, T]]:
+def _awaitable[**P, T](
+    make_call: Callable[P, Call[T]],
+) -> Callable[Concatenate[AsyncBertClient, P], Coroutine[Any, Any, T]]:
     async def method(self: AsyncBertClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.run(make_call(*args, **kwargs))
 
@@ -65,7 +64,7 @@ class AsyncBertClient:
                     for row in results.read(answer):
                         yield row
 
-    async def run(self, call: Call[T]) -> T:
+    async def run[T](self, call: Call[T]) -> T:
         with Results(call) as results:
             async with contextlib.aclosing(self.answers(call)) as answers:
                 async for answer in answers:

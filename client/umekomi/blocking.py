@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Self
 
 import numpy as np
 
@@ -17,12 +17,8 @@ from umekomi.transport.running_call import RunningCall
 from umekomi_shared.addresses import Address
 from umekomi_shared.model_names import requested_model
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Self = TypeVar("Self", bound="BlockingMethods")
 
-
-def _blocking(make_call: Callable[P, Call[T]]) -> Callable[Concatenate[BlockingMethods, P], T]:
+def _blocking[**P, T](make_call: Callable[P, Call[T]]) -> Callable[Concatenate[BlockingMethods, P], T]:
     def method(self: BlockingMethods, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.run(make_call(*args, **kwargs))
 
@@ -48,7 +44,7 @@ class BlockingMethods:
         """The array of each text of any iterable, in order and in constant memory. The options are `encode`'s."""
         return (row for rows in self.chunk_results(methods.stream(texts, **options)) for row in rows)
 
-    def run(self, call: Call[T]) -> T:
+    def run[T](self, call: Call[T]) -> T:
         with Results(call) as results, contextlib.closing(self._answers(call)) as answers:
             for answer in answers:
                 results.keep(answer)
@@ -66,7 +62,7 @@ class BlockingMethods:
     def _answers(self, call: Call[Any]) -> Generator[Answer]:
         raise NotImplementedError
 
-    def __enter__(self: Self) -> Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

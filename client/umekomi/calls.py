@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -17,7 +17,6 @@ from umekomi_shared.model_names import requested_model
 from umekomi_shared.options import Options
 from umekomi_shared.texts import Text, characters, check_lengths, checked, split_by_total
 
-T = TypeVar("T")
 CHUNK_TEXTS = 128
 CHUNK_CHARS = 4096
 
@@ -49,7 +48,7 @@ class Answer:
 
 
 @dataclass
-class Call(Generic[T]):
+class Call[T]:
     options: Options
     texts: Iterable[Any]
     read: Callable[[Answer], Any]  # turns one chunk's answer into results: an array or a list
@@ -135,7 +134,7 @@ class Call(Generic[T]):
         yield valid
 
 
-class Results(Generic[T]):
+class Results[T]:
     """Reads a call's answers as they come, and moves its progress bar."""
 
     def __init__(self, call: Call[T]) -> None:

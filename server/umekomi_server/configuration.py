@@ -7,7 +7,7 @@ import dataclasses
 import difflib
 import itertools
 import os
-import sys
+import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,6 @@ from umekomi_server.settings import DEFAULT_MODEL, ServedModelSettings, ServerSe
 from umekomi_server.spec.files import printable
 from umekomi_shared.errors import SetupError
 from umekomi_shared.model_names import ANY_MODEL
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _SERVER_FIELDS = {field.name: field for field in dataclasses.fields(ServerSettings)}
 _MODEL_FIELDS = {field.name: field for field in dataclasses.fields(ServedModelSettings)}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Self
 
-Self = TypeVar("Self", bound="UmekomiError")
 PackedError = tuple[str, str, "int | None"]
 
 
@@ -19,11 +18,11 @@ class UmekomiError(Exception):
     def __str__(self) -> str:
         return self.reason if self.index is None else f"{self.argument}[{self.index}] {self.reason}"
 
-    def shifted(self: Self, offset: int) -> Self:
+    def shifted(self, offset: int) -> Self:
         """The same error, for texts that begin at `offset` of a longer list."""
         return self if self.index is None else self.at(self.index + offset)
 
-    def at(self: Self, index: int) -> Self:
+    def at(self, index: int) -> Self:
         return type(self)(self.reason, index, self.argument)
 
     def pack(self) -> PackedError:

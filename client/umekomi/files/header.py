@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from umekomi.files.rows import Row, is_filled, numeric_kind
-
-T = TypeVar("T")
 
 
 class Header(NamedTuple):
@@ -78,7 +76,7 @@ def _unnamed(shape: _Shape, used: set[int]) -> set[int]:
     return set() if unnamed == {0} and 1 in shape.filled & used else unnamed
 
 
-def _in_most(sets: list[set[T]]) -> set[T]:
+def _in_most[T](sets: list[set[T]]) -> set[T]:
     """The items that are in over half of the sets."""
     items: Iterable[T] = (item for one in sets for item in one)
     return {item for item, count in Counter(items).items() if 2 * count > len(sets)}

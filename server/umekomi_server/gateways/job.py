@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from umekomi_server.processes.machine import GATEWAY_MMAP_BYTES
 from umekomi_server.processes.messages import Route
 from umekomi_shared.texts import characters
 
-T = TypeVar("T")
 LARGE_BODY_BYTES = 64 << 10
 _LARGE_ANSWER_BYTES = 1 << 20
 _STEP_BYTES = 256 << 10
@@ -42,11 +41,11 @@ class Job:
         self._is_large = body_bytes > LARGE_BODY_BYTES
         self.max_reply_bytes = route.max_reply_bytes
 
-    async def aside(self, work: Callable[[], T]) -> T:
+    async def aside[T](self, work: Callable[[], T]) -> T:
         """Do work that grows with the request."""
         return await asyncio.to_thread(work) if self._is_large else work()
 
-    async def result(self, call: Call[T], number_bytes: float | None, kept_rows: int = 0) -> T:
+    async def result[T](self, call: Call[T], number_bytes: float | None, kept_rows: int = 0) -> T:
         """What the call returns. Each number of its rows will take `number_bytes` of the reply.
 
         That is None if its rows don't go into the reply. `kept_rows` then says how many of them it holds meanwhile.

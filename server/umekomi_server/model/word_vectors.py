@@ -8,7 +8,6 @@ from collections.abc import Collection
 
 import numpy as np
 import torch
-from gensim.models import KeyedVectors
 
 from umekomi_server.model.batch import PackedBatch
 from umekomi_server.model.devices.ops import Function
@@ -25,6 +24,12 @@ class WordVectorEncoder:
     token_head: Function | None = None
 
     def __init__(self, files: ModelFiles) -> None:
+        try:
+            from gensim.models import KeyedVectors
+        except ImportError:
+            raise SetupError(
+                "a word2vec file needs gensim: in the umekomi folder, run scripts/install-gensim"
+            ) from None
         is_binary = bool(re.search(r"\.bin(\.gz|\.bz2)?$", files.path))
         try:
             table = KeyedVectors.load_word2vec_format(files.path, binary=is_binary)

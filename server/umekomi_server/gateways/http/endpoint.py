@@ -44,7 +44,7 @@ async def _answer(gateway: Gateway, request: Request, handler: Handler) -> Respo
         data = await _read_body(request, limit, hold)
     except ClientDisconnect:
         return Response(status_code=_CLIENT_LEFT)
-    except asyncio.TimeoutError:
+    except TimeoutError:
         return error_response(408, f"no more of the body came for {GIVE_UP_SECONDS} s", headers={"Connection": "close"})
     body, body_bytes = await read_json(data, limit, hold), len(data)
     del data

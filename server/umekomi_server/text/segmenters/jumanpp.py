@@ -13,14 +13,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from umekomi_server.text.segmenters import jumanpp_format
 from umekomi_server.text.segmenters.jumanpp_format import END, OutOfSyncError
 from umekomi_shared.errors import ServerError, SetupError
 from umekomi_shared.results import Morpheme
 
-T = TypeVar("T")
 _MAX_MEMORY_BYTES = 4 << 30
 _MAX_ANSWER_BYTES = 16 << 20
 _TRIES = 3
@@ -50,7 +48,7 @@ class Jumanpp:
             with child:
                 child.kill()
 
-    def _analyze(self, texts: list[str], read: Callable[[bytes, str, str], list[T]]) -> list[list[T]]:
+    def _analyze[T](self, texts: list[str], read: Callable[[bytes, str, str], list[T]]) -> list[list[T]]:
         lines = [(index, line) for index, text in enumerate(texts) for line in jumanpp_format.safe_lines(text)]
         results: list[list[T]] = [[] for _ in texts]
         done = failures = 0

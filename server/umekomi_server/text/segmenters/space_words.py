@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from umekomi_server.text.normalize import WIDE_SPACE
 from umekomi_shared.results import Morpheme
 
-T = TypeVar("T")
 _SPACE = Morpheme(WIDE_SPACE, WIDE_SPACE, WIDE_SPACE, "特殊", "空白")  # as Juman++ analyses it
 
 
@@ -31,7 +30,7 @@ class WithSpaceWords:
         self._segmenter.close()
 
 
-def _with_spaces(text: str, found: list[T], surface_of: Callable[[T], str], space: T) -> list[T]:
+def _with_spaces[T](text: str, found: list[T], surface_of: Callable[[T], str], space: T) -> list[T]:
     if WIDE_SPACE not in text:
         return found
     result: list[T] = []
