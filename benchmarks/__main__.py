@@ -1,6 +1,7 @@
 import argparse
 import importlib
 import os
+import sys
 
 from benchmarks.measuring import gpu, hardware
 from benchmarks.workloads import GENERATED
@@ -22,8 +23,8 @@ parser.add_argument("--peer", action="append", help="only these peers")
 parser.add_argument(
     "--peer-precisions", nargs="+", default=[], choices=["bfloat16", "int8"], help="more exported peers"
 )
-parser.add_argument("--scale", type=float, default=1, help="in peers and accuracy, the share of the texts to use")
-parser.add_argument("--case", default="", help="in neighbours, only the cases that match this regular expression")
+parser.add_argument("--scale", type=float, default=1, help="the share of the usual number of texts to use")
+parser.add_argument("--case", default="", help="in neighbours and h100, only what matches this regular expression")
 parser.add_argument("--export-python", help="a Python with sentence-transformers[onnx,openvino]")
 parser.add_argument("--infinity", help="the infinity_emb command")
 parser.add_argument(
@@ -36,7 +37,8 @@ if strangers := set(arguments.suites) - set(SUITES):
 if arguments.int8 and gpu():
     parser.error("--int8 is for a CPU")
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-print(hardware(), flush=True)
+sys.stdout.reconfigure(line_buffering=True)
+print(hardware())
 for suite in arguments.suites:
-    print(f"\n== {suite}", flush=True)
+    print(f"\n== {suite}")
     importlib.import_module(f"benchmarks.{suite}").run(arguments)

@@ -29,6 +29,8 @@ def run(arguments):
         return rows / (rest[-1].stat().st_mtime - first.stat().st_mtime)
 
     with workloads.server(arguments) as server, server.client() as client:
-        batches = workloads.batches("short", 6 * workloads.bulk_size("short"), arguments.rounds)
+        batches = workloads.batches(
+            "short", round(6 * workloads.bulk_size("short") * arguments.scale), arguments.rounds
+        )
         medians = compare("short texts", {"server": rate(client.encode), "Ray": on_ray}, batches)
     print(f"  {medians['Ray'] / medians['server']:.0%} of the server")

@@ -58,7 +58,6 @@ def compare(title, measures, batches, unit="texts/s"):
             f"  {name:<44}{medians[name]:>10,.{digits}f}   "
             f"({min(values[1:]):,.{digits}f} to {max(values[1:]):,.{digits}f})"
         )
-    sys.stdout.flush()
     return medians
 
 

@@ -8,7 +8,7 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.load import stream_for
-from benchmarks.measuring import call_singly, compare, in_processes, latency, megabytes, rate
+from benchmarks.measuring import call_singly, compare, gpu, in_processes, latency, megabytes, rate
 from umekomi_server import Server
 
 
@@ -33,7 +33,7 @@ def run(arguments):
         idle = [worker["pid"] for worker in shared.status()["workers"] if worker["model"] in ("base", "tiny")]
         before, began = cpu_seconds(idle), time.monotonic()
         encoders = {"beside two idle models": shared.encode, "in a server of its own": alone[0].encode}
-        batches = workloads.batches("short", workloads.bulk_size("short"), arguments.rounds)
+        batches = workloads.batches("short", round(workloads.bulk_size("short") * arguments.scale), arguments.rounds)
         compare("bulk", {name: rate(encode) for name, encode in encoders.items()}, batches)
         batches = workloads.batches("short", 50, arguments.rounds)
         compare("one text", {name: latency(encode) for name, encode in encoders.items()}, batches, "ms")
@@ -46,11 +46,11 @@ def run(arguments):
             return in_processes(lambda barrier, target, *rest: target(barrier, together.address, *rest), jobs)
 
         before = device_seconds()
-        run_each(*[(stream_for, 15, {"model": name}) for name in ("first", "base")])
+        run_each(*[(stream_for, 3 if gpu() else 15, {"model": name}) for name in ("first", "base")])
         first, second = (used := device_seconds() - before) / used.sum()
         print(f"bulk jobs on two models get {first:.0%} and {second:.0%} of the device's time")
-        waits = (
-            1000 * run_each((stream_for, 20.5, {"model": "base"}), (call_singly, workloads.texts("short"), 20, 0.13))[1]
-        )
+        length, pause = (5, 0.01) if gpu() else (20, 0.13)
+        one = (call_singly, workloads.texts("short"), length, pause)
+        waits = 1000 * run_each((stream_for, length + 0.5, {"model": "base"}), one)[1]
         p50, p99 = np.percentile(waits, [50, 99])
         print(f"one sentence beside another model's bulk job, {len(waits)} times: p50 {p50:.0f} ms, p99 {p99:.0f} ms")

@@ -16,23 +16,29 @@ SMALL = BASE | {"hidden_size": 384, "intermediate_size": 1536}
 DEBERTA = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "conv_kernel_size": 3}
 
 
+QWEN3 = BASE | {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+GEMMA = BASE | {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 256, "intermediate_size": 1152}
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes", "kernels"),
+    ("kind", "changes"),
     [
-        ("Bert", BASE | {"num_hidden_layers": 12}, "Triton"),
-        ("XLMRoberta", SMALL | {"pad_token_id": 0}, "Triton"),
-        ("ModernBert", BASE | {"pad_token_id": 0}, "Triton"),
-        ("ModernBert", BASE | {"pad_token_id": 0, "intermediate_size": 1152, "mlp_bias": True}, "Triton"),
-        ("DebertaV2", SMALL | DEBERTA, "transformers"),
+        ("Bert", BASE | {"num_hidden_layers": 12}),
+        ("XLMRoberta", SMALL | {"pad_token_id": 0}),
+        ("ModernBert", BASE | {"pad_token_id": 0}),
+        ("ModernBert", BASE | {"pad_token_id": 0, "intermediate_size": 1152, "mlp_bias": True}),
+        ("DebertaV2", BASE | DEBERTA),
+        ("Qwen3", QWEN3),
+        ("Gemma3Text", GEMMA | {"use_bidirectional_attention": True, "sliding_window": 64}),
     ],
 )
-def test_each_architecture_matches_float32_in_batches_of_every_size(tmp_path, kind, changes, kernels):
+def test_each_architecture_matches_float32_in_batches_of_every_size(tmp_path, kind, changes):
     model = checkpoints.bert_folder(tmp_path, model_class=getattr(transformers, f"{kind}Model"), **changes)
     texts = [*SENTENCES, LONG[:300]]
     strategies = [name for name in reference.STRATEGIES if name != "CLS_POOLED" or getattr(model, "pooler", None)]
     with Embedder(tmp_path) as embedder:
-        assert embedder.status()["precision"] == f"float16 ({kernels})"
-        assert (type(embedder.engine.model.encoder).__name__ == "GraphedEncoder") == (kernels == "Triton")
+        assert embedder.status()["precision"].startswith("float16 (Triton")
+        assert type(embedder.engine.model.encoder).__name__ == "GraphedEncoder"
         outputs = [reference.outputs(model, result.ids) for result in embedder.tokenize(texts)]
         for count in (1, 3, 13, 40, 128):
             chosen = np.random.default_rng(count).integers(len(texts), size=count)
