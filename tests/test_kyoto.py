@@ -1,6 +1,8 @@
 """Kyoto University's BERT as it is distributed, and strict loading."""
 
+import io
 import os
+import pickle
 import shlex
 import shutil
 import warnings
@@ -15,6 +17,7 @@ from support.checkpoints import KYOTO_NAME
 from support.processes import STAND_IN
 from umekomi import SetupError
 from umekomi_server import Embedder, Server
+from umekomi_server.model import legacy_checkpoint
 
 
 def plain_ids(entries):
@@ -141,14 +144,26 @@ WEIGHT = "bert.encoder.layer.2.output.dense.weight"
         (lambda state, path: state.update(trap=Trap(path)), "no code in a checkpoint is run"),
     ],
 )
-def test_a_bad_checkpoint_stops_the_start(kyoto, tmp_path, damage, message):
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_a_bad_checkpoint_stops_the_start(kyoto, tmp_path, damage, message, is_zip):
     folder = shutil.copytree(kyoto[0], tmp_path / KYOTO_NAME)
-    state = torch.load(folder / "pytorch_model.bin")
+    state = torch.load(folder / "pytorch_model.bin", weights_only=False)
     damage(state, tmp_path / "ran")
-    torch.save(state, folder / "pytorch_model.bin")
+    torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
     with pytest.raises(SetupError, match=message):
         Embedder(folder, segmenter="mecab-juman")
     assert not (tmp_path / "ran").exists()
+
+
+def test_torchs_old_format_gives_the_tensors_that_were_saved_or_an_error():
+    table = torch.randn(5, 6)
+    state = {"table": table, "tied": table, "view": table.T[1:, 2:], "none": torch.zeros(0, 3), "ids": torch.arange(4)}
+    state |= {"half": table.half(), "bfloat": table.bfloat16(), "parameter": torch.nn.Parameter(table[0])}
+    torch.save(state, saved := io.BytesIO(), _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(legacy_checkpoint.load(io.BytesIO(saved.getvalue())), state, rtol=0, atol=0)
+    for length in range(0, saved.tell(), 7):
+        with pytest.raises((EOFError, pickle.UnpicklingError, RuntimeError)):
+            legacy_checkpoint.load(io.BytesIO(saved.getvalue()[:length]))
 
 
 def test_a_path_that_is_no_model_is_named(tmp_path):

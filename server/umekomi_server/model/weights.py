@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import io
 import re
-import zipfile
 from collections.abc import Iterable, Mapping
 
 import safetensors.torch
 import torch
 
+from umekomi_server.model import legacy_checkpoint
 from umekomi_server.spec.files import ModelFiles
 from umekomi_server.spec.hub import WEIGHT_FILES
 from umekomi_shared.errors import SetupError
@@ -121,8 +121,12 @@ def _load(files: ModelFiles, file: str) -> dict[str, torch.Tensor]:
     try:
         if file.endswith(".safetensors"):
             return safetensors.torch.load_file(path) if path else safetensors.torch.load(files.read(file))
-        can_map = bool(path and zipfile.is_zipfile(path))  # torch's oldest format is no zip.
-        found = torch.load(path or io.BytesIO(files.read(file)), map_location="cpu", weights_only=True, mmap=can_map)
+        with open(path, "rb") if path else io.BytesIO(files.read(file)) as stream:
+            is_zip = stream.read(2) == b"PK"
+            stream.seek(0)
+            if not is_zip:
+                return legacy_checkpoint.load(stream)
+            found = torch.load(path or stream, map_location="cpu", weights_only=True, mmap=bool(path))
         return {name: tensor.detach() for name, tensor in found.items()}
     except Exception as error:
         raise SetupError(
