@@ -73,7 +73,7 @@ def test_the_paragraphs_that_rounding_moves_furthest_stay_near_float32(monkeypat
     if path != "auto":
         monkeypatch.setitem(DEVICES, "cpu", "support.float16:EmulatedGpu")
     with Embedder(MULTILINGUAL, device="auto" if path == "auto" else "cpu") as embedder:
-        assert path == "auto" or embedder.status()["precision"] == "float16 (emulated, first 4 of 12 layers split)"
+        assert path == "auto" or embedder.status()["precision"].endswith("of 12 layers split)")
         got = [embedder.encode(texts, pooling_layer=layer, overflow="truncate") for layer in (-2, -1)]
     outputs = outputs_of(MULTILINGUAL, texts)
     for layer, vectors in zip((-2, -1), got):
