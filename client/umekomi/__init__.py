@@ -17,6 +17,7 @@ from umekomi_shared.errors import (
     UnreachableError,
 )
 from umekomi_shared.results import (
+    ChunkVectors,
     Classification,
     Entity,
     Morpheme,
@@ -32,6 +33,7 @@ __all__ = [
     "AuthError",
     "BertClient",
     "CallTimeoutError",
+    "ChunkVectors",
     "Classification",
     "Entity",
     "InputError",

@@ -33,6 +33,7 @@ class AsyncBertClient:
 
     encode = _awaitable(methods.encode)
     encode_words = _awaitable(methods.encode_words)
+    encode_chunks = _awaitable(methods.encode_chunks)
     encode_sparse = _awaitable(methods.encode_sparse)
     tokenize = _awaitable(methods.tokenize)
     similarity = _awaitable(methods.similarity)

@@ -30,6 +30,7 @@ class BlockingMethods:
 
     encode = _blocking(methods.encode)
     encode_words = _blocking(methods.encode_words)
+    encode_chunks = _blocking(methods.encode_chunks)
     encode_sparse = _blocking(methods.encode_sparse)
     tokenize = _blocking(methods.tokenize)
     similarity = _blocking(methods.similarity)

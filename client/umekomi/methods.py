@@ -16,8 +16,18 @@ from umekomi.cosines import Cosines
 from umekomi.entities import entities_of
 from umekomi_shared.errors import InputError
 from umekomi_shared.messages import RequestKind
+from umekomi_shared.option_types import Number
 from umekomi_shared.options import Options
-from umekomi_shared.results import Classification, Morpheme, Neighbor, Ranked, SparseVector, Tokenization, WordVectors
+from umekomi_shared.results import (
+    ChunkVectors,
+    Classification,
+    Morpheme,
+    Neighbor,
+    Ranked,
+    SparseVector,
+    Tokenization,
+    WordVectors,
+)
 
 Texts = str | Iterable[Any]
 
@@ -43,6 +53,14 @@ def encode_with_tokens(texts: Texts, **options: Any) -> Call[list[tuple[np.ndarr
 def encode_words(texts: Texts, **options: Any) -> Call[Any]:
     """For each text its words, their spans in it, and a vector for each word in its context."""
     return Call.over("encode_words", texts, _read_words, options, has_row_per_token=True)
+
+
+def encode_chunks(texts: Texts, **options: Any) -> Call[Any]:
+    """Each text cut at sentence ends into chunks of at most `chunk_tokens`: their spans, and a vector for each.
+
+    A chunk repeats up to `overlap` tokens of the one before it. Its vector is what `encode` gives for its span.
+    """
+    return Call.over("encode_chunks", texts, _read_chunks, options)
 
 
 def encode_sparse(texts: Texts, **options: Any) -> Call[Any]:
@@ -86,15 +104,16 @@ def similarity(texts: Texts, others: Texts | None = None, **options: Any) -> Cal
     return call
 
 
-def rerank(query: str, texts: Texts, **options: Any) -> Call[list[Ranked]]:
-    """The texts with a cross-encoder's score of each against the query, best first."""
+def rerank(query: str, texts: Texts, top: int | None = None, **options: Any) -> Call[list[Ranked]]:
+    """The texts with a cross-encoder's score of each against the query, best first. `top` keeps only so many."""
+    top = None if top is None else Number(int, 1, 2**31).check("top", top)
     is_tokenized = bool(options.get("is_tokenized"))
     (first,) = checked_list([query], is_tokenized, "query")
     given: list[Any] = checked_list(texts, is_tokenized)
     call = Call.over("rerank", [], lambda answer: answer.array[:, -1], options)
     call.texts = [[first, text] for text in given]
     call.finish = lambda scores: [
-        Ranked(int(at), float(scores[at]), given[at]) for at in np.argsort(-scores, kind="stable")
+        Ranked(int(at), float(scores[at]), given[at]) for at in np.argsort(-scores, kind="stable")[:top]
     ]
     return call
 
@@ -152,6 +171,11 @@ def _read_one_vector_each(answer: Answer) -> np.ndarray:
 def _read_words(answer: Answer) -> list[WordVectors]:
     arrays = _split(answer.array, [len(words) for words, _ in answer.details])
     return [WordVectors(list(words), list(spans), array) for (words, spans), array in zip(answer.details, arrays)]
+
+
+def _read_chunks(answer: Answer) -> list[ChunkVectors]:
+    arrays = _split(answer.array, [len(spans) for (spans,) in answer.details])
+    return [ChunkVectors(list(spans), array) for (spans,), array in zip(answer.details, arrays)]
 
 
 def _read_tokenizations(answer: Answer) -> list[Tokenization]:

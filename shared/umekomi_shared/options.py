@@ -25,12 +25,18 @@ _STRATEGIES = ("REDUCE_MEAN", "REDUCE_MAX", "REDUCE_MEAN_MAX", "CLS_TOKEN", "SEP
 _STRATEGY_ALIASES = {"CLS": "CLS_TOKEN", "FIRST_TOKEN": "CLS_TOKEN", "SEP": "SEP_TOKEN", "LAST_TOKEN": "SEP_TOKEN"}
 _MAX_LAYERS = 64
 
-_TEXT_OPTIONS = ("overflow", "prompt", "prompt_name", "is_tokenized")
-_VECTOR_OPTIONS = (*_TEXT_OPTIONS, "pooling_layer", "layer_weights", "normalize", "dimensions", "dtype")
+_PROMPT_OPTIONS = ("prompt", "prompt_name")
+_TEXT_OPTIONS = ("overflow", *_PROMPT_OPTIONS, "is_tokenized")
+_POOLING_OPTIONS = ("pooling_layer", "layer_weights", "normalize", "dimensions", "dtype")
+_STRATEGY_OPTIONS = ("pooling_strategy", "special_tokens")
+_VECTOR_OPTIONS = (*_TEXT_OPTIONS, *_POOLING_OPTIONS)
 _OPTIONS_BY_METHOD = {
-    "encode": (*_VECTOR_OPTIONS, "pooling_strategy", "special_tokens"),
+    "encode": (*_VECTOR_OPTIONS, *_STRATEGY_OPTIONS),
     "encode_with_tokens": ("is_tokenized",),
     "encode_words": _VECTOR_OPTIONS,
+    "encode_chunks": (*_PROMPT_OPTIONS, *_POOLING_OPTIONS, *_STRATEGY_OPTIONS, "chunk_tokens", "overlap"),
+    "classify": (*_TEXT_OPTIONS, "raw_scores"),
+    "rerank": (*_TEXT_OPTIONS, "raw_scores"),
     "neighbors": ("negatives", "top", "measure"),
 }
 
@@ -46,8 +52,8 @@ class Option(NamedTuple):
     help: str
 
 
-def _option(default: Any, type: OptionType, help: str) -> Any:
-    return dataclasses.field(default=default, metadata={"option": Option(default, type, help)})
+def _option(default: Any, type: OptionType, help: str, repr: bool = True) -> Any:
+    return dataclasses.field(default=default, repr=repr, metadata={"option": Option(default, type, help)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +87,12 @@ class Options:
     negatives: int = _option(0, Number(int, 0, 100), "how many of the words, at the end, are subtracted")
     top: int = _option(10, Number(int, 1, 10_000), "how many words")
     measure: str = _option("cosine", Choice("cosine", "3cosmul"), "how nearness is measured")
+    # Unfinished jobs on users' disks are known by the repr of their options, so later ones stay out of it.
+    chunk_tokens: int = _option(
+        128, Number(int, 8, 1_000_000), "the most tokens in a chunk, with its special tokens and prompt", repr=False
+    )
+    overlap: int = _option(0, Number(int, 0, 500_000), "the most tokens that a chunk repeats from the last", repr=False)
+    raw_scores: bool = _option(False, Boolean(), "give the logits, with no softmax or sigmoid", repr=False)
 
     @classmethod
     def checked(cls, method: str, given: Mapping[str, Any]) -> Options:
@@ -106,6 +118,11 @@ class Options:
         except (ValueError, TypeError) as error:
             raise InputError("the request's options can't be read") from error
         return cls.checked(Choice(*methods).check("method", method), given)
+
+    @property
+    def set_outside_repr(self) -> dict[str, Any]:
+        fields = (field for field in dataclasses.fields(self) if not field.repr)
+        return {field.name: value for field in fields if (value := getattr(self, field.name)) != field.default}
 
     @cached_property
     def packed(self) -> bytes:

@@ -36,6 +36,12 @@ class WordVectors:
 
 
 @dataclass(frozen=True, eq=False)
+class ChunkVectors:
+    spans: list[tuple[int, int]]  # They cover the text as it was given.
+    vectors: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class SparseVector:
     """The entries of the vocabulary whose weights are above zero, in the order of their ids."""
 

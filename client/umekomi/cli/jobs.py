@@ -44,10 +44,12 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
             raise InputError(f"{output} is the input")
         check_writable(output, arguments.overwrite)
         # The name is checked now, before the input is read. Only later does a writer ask for the numbers of `rows`.
-        writer = writer_for(output, arguments.command == "encode", lambda: (number for number, _ in rows))
+        writer = writer_for(
+            output, arguments.command in ("encode", "encode-chunks"), lambda: (number for number, _ in rows)
+        )
     named = [("--pair-column", arguments.pair_column), ("--id-column", arguments.id_column)]
     columns = [text_column("--column", arguments.column), *(Column(flag, name) for flag, name in named if name)]
-    if method in ("tokenize", "tag"):  # Its spans must be offsets into the cell as the file has it.
+    if method in ("tokenize", "tag", "encode_chunks"):  # Its spans must be offsets into the cell as the file has it.
         columns = [column._replace(keeps_spaces=column.flag != "--id-column") for column in columns]
     with _on_disk(arguments.file) as path:
         file = InputFile.local(path, "standard input" if arguments.file == "-" else arguments.file)
@@ -59,7 +61,9 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         if not rows.count:
             raise InputError(f"{file.name} has no texts")
         fingerprint = _fingerprint(client)
-        rows.digest.update(repr((arguments.command, Options.checked(method, options), named, fingerprint)).encode())
+        checked = Options.checked(method, options)
+        job = arguments.command, checked, named, fingerprint, *checked.set_outside_repr.items()
+        rows.digest.update(repr(job).encode())
         operation = _operation(client, arguments, options, rows)
         if output:
             with writing(output, writer, rows.digest.hexdigest(), arguments.overwrite) as partial:
@@ -121,6 +125,11 @@ def _operation(client: BertClient, arguments: argparse.Namespace, options: dict[
 
     if arguments.command == "encode":
         return lambda texts: ({"vector": vectors} for vectors in results_of(methods.encode, texts))
+    if arguments.command == "encode-chunks":
+        return lambda texts: (
+            {"spans": [one.spans for one in found], "vectors": [one.vectors for one in found]}
+            for found in results_of(methods.encode_chunks, texts)
+        )
     if arguments.command == "tag":
         return lambda texts: ({"entities": as_json(found, list)} for found in results_of(methods.tag, texts))
     if arguments.command != "similarity":

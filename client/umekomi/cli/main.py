@@ -17,6 +17,7 @@ from umekomi_shared.options import options_of
 
 _FILE_COMMANDS = {
     "encode": "a vector for each text of a file",
+    "encode-chunks": "each text cut at sentence ends into chunks, with the span and the vector of each",
     "encode-sparse": "a SPLADE model's sparse vector for each text",
     "similarity": "the cosine of each text with every text, or with its --pair-column",
     "tokenize": "the words, morphemes and tokens of each text",

@@ -15,6 +15,7 @@ OUTPUTS = {
     "encode": "umekomi_server.outputs.encode:plan_encode",
     "encode_with_tokens": "umekomi_server.outputs.encode:plan_encode_with_tokens",
     "encode_words": "umekomi_server.outputs.words:WordsPlan",
+    "encode_chunks": "umekomi_server.outputs.chunks:ChunksPlan",
     "encode_sparse": "umekomi_server.outputs.sparse:SparsePlan",
     "tokenize": "umekomi_server.outputs.tokenization:TokenizationPlan",
     "classify": "umekomi_server.outputs.labels:ClassifyPlan",

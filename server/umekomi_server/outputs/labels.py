@@ -33,6 +33,8 @@ class _ScoresPlan(Plan):
         return first_token_of_window(tokens)
 
     def after_pooling(self, rows: Tensor) -> Tensor:
+        if self.options.raw_scores:
+            return rows
         if self.spec.scoring is Scoring.SOFTMAX:
             return rows.softmax(1)
         return rows.sigmoid() if self.spec.scoring is Scoring.SIGMOID else rows

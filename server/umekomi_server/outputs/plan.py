@@ -113,6 +113,13 @@ class Plan:
     def encode_texts(self, tokenizer: Tokenizer, texts: list[Text]) -> EncodedTexts:
         return EncodedTexts(tokenizer.encode(texts, self.text_options))
 
+    def cut_into_lines(self, tokenizer: Tokenizer, texts: list[Any]) -> list[bytes]:
+        """A long text's lines go to all the tokenizers. `encode_texts` then runs with `tokenizer.analyzed_lines`."""
+        return tokenizer.cut_into_lines(texts, self.text_options)
+
+    def analyze_line(self, tokenizer: Tokenizer, line: bytes) -> bytes:
+        return tokenizer.analyze_line(line, self.text_options)
+
     def pack_details(self, details: list[Any] | None) -> bytes:
         return b"" if details is None else packed(details)
 

@@ -55,9 +55,9 @@ def _answer(
         plan, given, results[at] = plan_of(task.options), results[at], None
         try:
             if task.kind == TextTaskKind.CUT:
-                lines.append((at, tokenizer.cut_into_lines(given, plan.text_options)))
+                lines.append((at, plan.cut_into_lines(tokenizer, given)))
             elif task.kind == TextTaskKind.LINE:
-                lines.append((at, [blob(tokenizer.analyze_line(given, plan.text_options))]))
+                lines.append((at, [blob(plan.analyze_line(tokenizer, given))]))
             else:
                 with tokenizer.given(task.analyzed_lines):
                     (results[at],) = _tokenize(tokenizer, [given], plan, batch.piece_tokens)

@@ -11,11 +11,12 @@ LONGEST_RAW_TEXT = 4 * LONGEST_LINE  # Up to here a subword model reads a text w
 _CONTEXT = 200  # more than the longest word that WordPiece reads
 SENTENCE_ENDS = "。！？!?｡"
 CLOSERS = "」』）)】”’｣"
+COMBINING = "\u0300-\u036f\u3099\u309aﾞﾟ"
 # Places to cut, the best kind first. Each pattern matches up to the last such place.
 _PLACES = [
     re.compile(f"(?s).*(?:[{SENTENCE_ENDS}][{CLOSERS}]*|\n)"),
     re.compile(r"(?s).*[\s、，．]"),
-    re.compile("(?s).+(?=[^\u0300-\u036f\u3099\u309aﾞﾟ])"),
+    re.compile(f"(?s).+(?=[^{COMBINING}])"),
 ]
 
 

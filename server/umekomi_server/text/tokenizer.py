@@ -67,7 +67,8 @@ class Tokenizer:
         self._window_builder = functools.lru_cache(64)(self._new_window_builder)
         self._prefix = functools.lru_cache(64)(self._new_prefix)
         self.vocabulary_size, self.unknown_id = self._subwords.size, self._subwords.unknown
-        self._analyzed_lines: Sequence[bytes] = ()
+        self.special_tokens = self._subwords.special_tokens
+        self.analyzed_lines: Sequence[bytes] = ()
         ligature, spelled_out = self._analyzer.tokens([LONGEST_LIGATURE, nfkc(LONGEST_LIGATURE)], is_tokenized=False)
         self._expands_ligatures = ligature == spelled_out
         self.sample = b"".join(self.encode(list(SAMPLES), TextOptions()))
@@ -85,7 +86,7 @@ class Tokenizer:
 
     def checked(self, texts: list[Any], is_tokenized: bool) -> list[Text]:
         """Return the texts if all are valid and within the limit of length."""
-        if self._analyzed_lines:  # Their text was checked when it was cut.
+        if self.analyzed_lines:  # Their text was checked when it was cut.
             return texts
         texts = checked(texts, is_tokenized)
         check_lengths(texts, self.settings.max_text_chars)
@@ -136,11 +137,15 @@ class Tokenizer:
     @contextlib.contextmanager
     def given(self, analyzed_lines: Sequence[bytes]) -> Iterator[None]:
         """Within the block, `encode` and `analyze` take these for the lines of their text."""
-        self._analyzed_lines = analyzed_lines
+        self.analyzed_lines = analyzed_lines
         try:
             yield
         finally:
-            self._analyzed_lines = ()
+            self.analyzed_lines = ()
+
+    def words_of(self, line: str) -> Analysis:
+        """The words and tokens of a text of ordinary length, with no prompt or special tokens."""
+        return self._analyzer.analyze([line], is_tokenized=False, with_morphemes=False)[0]
 
     def names_of(self, ids: list[int]) -> list[str]:
         return self._subwords.names(ids)
@@ -153,7 +158,7 @@ class Tokenizer:
 
     def _by_line(self, flat: _Sides, options: TextOptions) -> list[AnalyzedSide] | None:
         """None if no text is long."""
-        analyzed: Iterable[bytes] = self._analyzed_lines
+        analyzed: Iterable[bytes] = self.analyzed_lines
         if not analyzed:
             if max(map(characters if options.is_tokenized else len, flat.texts), default=0) <= LONGEST_LINE:
                 return None

@@ -94,7 +94,7 @@ def entities(answer: Answer, form: ArrayFormat) -> Pieces:
     return with_commas(in_brackets(with_commas(in_slices(found))) for found in entities_of(answer))
 
 
-# These two read an answer's details straight from its msgpack. A long text's would be millions of Python objects.
+# These read an answer's details straight from its msgpack. A long text's would be millions of Python objects.
 
 
 def tokenizations(answer: Answer, _: ArrayFormat) -> Pieces:
@@ -110,6 +110,14 @@ def tokenizations(answer: Answer, _: ArrayFormat) -> Pieces:
 
 
 def word_vectors(answer: Answer, form: ArrayFormat) -> Pieces:
+    return _lists_with_vectors(answer, form, ["words", "spans"])
+
+
+def chunk_vectors(answer: Answer, form: ArrayFormat) -> Pieces:
+    return _lists_with_vectors(answer, form, ["spans"])
+
+
+def _lists_with_vectors(answer: Answer, form: ArrayFormat, names: list[str]) -> Pieces:
     details, rows = _Details(answer), answer.array
 
     def vectors() -> Iterator[bytes]:
@@ -118,8 +126,7 @@ def word_vectors(answer: Answer, form: ArrayFormat) -> Pieces:
         yield from value_of(own, form)
 
     return with_commas(
-        object_of({"words": details.list_of(), "spans": details.list_of(), "vectors": vectors()})
-        for _ in details.texts()
+        object_of({name: details.list_of() for name in names} | {"vectors": vectors()}) for _ in details.texts()
     )
 
 

@@ -14,6 +14,7 @@ from umekomi_server.gateways.http import schema
 from umekomi_server.gateways.http.endpoint import Body, add_post, status_for
 from umekomi_server.gateways.http.json_writing import (
     Pieces,
+    chunk_vectors,
     dumps,
     entities,
     in_brackets,
@@ -34,12 +35,13 @@ from umekomi_shared.texts import characters
 _BODIES = {
     "encode": BodyFields(["texts"], [*options_of("encode"), "encoding_format"]),
     "encode_words": BodyFields(["texts"], [*options_of("encode_words"), "encoding_format"]),
+    "encode_chunks": BodyFields(["texts"], [*options_of("encode_chunks"), "encoding_format"]),
     "encode_sparse": BodyFields(["texts"], options_of("encode_sparse")),
     "tokenize": BodyFields(["texts"], options_of("tokenize")),
     "similarity": BodyFields(["texts"], ["others", *options_of("encode")]),
     "classify": BodyFields(["texts"], options_of("classify")),
     "tag": BodyFields(["texts"], options_of("tag")),
-    "rerank": BodyFields(["query", "texts"], options_of("rerank")),
+    "rerank": BodyFields(["query", "texts"], ["top", *options_of("rerank")]),
     "neighbors": BodyFields(["positive"], ["negative", "top", "measure"]),
 }
 # The methods that have a result for each text, and any writer of their own.
@@ -47,6 +49,7 @@ _BY_TEXT = {
     "encode": None,
     "classify": None,
     "encode_words": word_vectors,
+    "encode_chunks": chunk_vectors,
     "tokenize": tokenizations,
     "tag": entities,
     "encode_sparse": sparse_vectors,
