@@ -63,3 +63,27 @@ def server(tiny):
 def client(server):
     with server.client() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def team_models(tmp_path_factory):
+    """A model of each kind, by the name to serve it under. The embedder has Ruri's prompts, and isn't first."""
+    folder, classifier = tmp_path_factory.mktemp("team"), transformers.BertForSequenceClassification
+    changes = {
+        "label": {"model_class": classifier, "id2label": {0: "良い", 1: "<b>普通</b>", 2: "悪い"}},
+        "rank": {"model_class": classifier, "num_labels": 1, "seed": 1},
+        "team/embed": {},
+        "splade": {"model_class": transformers.BertForMaskedLM},
+        "tag": {"model_class": transformers.BertForTokenClassification, "id2label": {0: "O", 1: "B-名"}},
+    }
+    folders = {name: folder / name.replace("team/embed", "ruri-base") for name in changes}
+    for name in changes:
+        checkpoints.bert_folder(folders[name], max_position_embeddings=64, **changes[name])
+    return folders
+
+
+@pytest.fixture(scope="session")
+def team(team_models):
+    served = [f"{name}={folder}" for name, folder in team_models.items()]
+    with Server(served, precision="float32", http_port=0, tokenizers=1) as server:
+        yield server

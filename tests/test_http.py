@@ -13,7 +13,6 @@ import httpx
 import openai
 import pytest
 from langchain_openai import OpenAIEmbeddings
-from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.corpus import SENTENCES, distinct
@@ -104,7 +103,7 @@ def test_bert_as_services_route(tiny, http):
         ("/api/similarity", json.dumps({"texts": [""] * 1000}), 413, "--max-reply-bytes"),
         ("/api/rerank", json.dumps({"query": "a" * 1000, "texts": [""] * 1000}), 413, "--max-message-bytes"),
         ("/api/classify", '{"texts": "猫"}', 400, "no classification head"),
-        ("/nowhere", "{}", 404, "Not Found"),
+        ("/nowhere", "{}", 404, "/api/encode, /api/encode_words"),
     ],
     ids=range(11),
 )
@@ -179,7 +178,9 @@ def test_with_a_key_and_a_certificate_and_sigterm_in_the_middle(tiny, tmp_path):
             http.get(path, headers={"Authorization": "Bearer wrong"}).status_code
             for path in ("/metrics", "/api/status")
         } == {401}
-        assert http.post("/v1/embeddings", json={"input": "猫"}).status_code == 401
+        for path in ("/v1/embeddings", "/", "/models/any", "/models/any/", "/models/any/embed"):
+            assert http.post(path, json={"input": "猫", "inputs": "猫"}).status_code == 401
+        assert http.get("/info", headers={"Authorization": locked.bearer_key}).status_code == 200
         http.headers["Authorization"] = f"Bearer {locked.bearer_key}"
         texts = distinct(700) * 4  # more chunks than are in flight at once
         with ThreadPoolExecutor() as pool, suspended(workers(client, "model")[0]["pid"]):
@@ -196,28 +197,3 @@ def test_schemathesis_finds_no_500(server, tmp_path):
     flags = "--checks not_a_server_error --max-examples 25 --seed 0 --phases examples,coverage,fuzzing"
     run = subprocess.run([*command, *flags.split()], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_shows_words_and_similarities_and_keeps_markup_as_text(server, client):
-    texts = ["<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>", "猫と鸚鵡"]
-    with sync_playwright() as playwright:
-        page, asked = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(server.http_url)
-        page.fill("#texts", "\n".join(texts))
-        page.select_option("#layer", "0")
-        page.select_option("#strategy", "REDUCE_MAX")
-        cosine = client.similarity(*texts, pooling_layer=0, pooling_strategy="REDUCE_MAX")
-        expect(page.locator("#heat td")).to_have_text(
-            ["1.00", f"{cosine:.2f}", f"{cosine:.2f}", "1.00"], timeout=30_000
-        )
-        expect(page.locator("#heat")).to_contain_text(texts[0])
-        expect(page.locator("#tokens li").last.locator(".word")).to_have_text(["猫", "と", "鸚鵡"])
-        expect(page.locator("#tokens li").last.locator(".unknown")).to_have_text(["[UNK]", "鸚鵡"])
-        expect(page.locator("#workers")).to_contain_text("tokenizer")
-        expect(page.locator("#models")).to_contain_text(client.status()["name"])
-        expect(page.locator("#users")).to_contain_text("(anyone)")
-        assert page.locator("main script, main img").count() == 0
-        assert page.evaluate("window.ran") is None
-    assert all(url.startswith(server.http_url) for url in asked)

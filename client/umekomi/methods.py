@@ -73,6 +73,11 @@ def tokenize(texts: Texts, **options: Any) -> Call[Any]:
     return Call.over("tokenize", texts, _read_tokenizations, options)
 
 
+def token_offsets(texts: Texts, **options: Any) -> Call[Any]:
+    """For each text its tokens, each as its id, its name, whether it is special, and its word's span in bytes."""
+    return Call.over("token_offsets", texts, lambda answer: [tokens for (tokens,) in answer.details], options)
+
+
 def classify(texts: Texts, **options: Any) -> Call[Any]:
     """For each text or pair the label and every label's probability, or the value of a regression."""
     return Call.over("classify", texts, _read_classifications, options)
@@ -83,9 +88,13 @@ def tag(texts: Texts, **options: Any) -> Call[Any]:
     return Call.over("tag", texts, lambda answer: list(map(list, entities_of(answer))), options)
 
 
+def pooled_vectors(texts: Texts, **options: Any) -> Call[Any]:
+    """One vector for each text."""
+    return Call.over("encode", texts, _read_one_vector_each, options)
+
+
 def unit_vectors(texts: Texts, **options: Any) -> Call[Any]:
-    """One vector of length 1 for each text."""
-    return Call.over("encode", texts, _read_one_vector_each, options | {"normalize": True})
+    return pooled_vectors(texts, **options | {"normalize": True})
 
 
 def similarity(texts: Texts, others: Texts | None = None, **options: Any) -> Call[Any]:

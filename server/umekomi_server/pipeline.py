@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from umekomi_server.text.tokenizer import Tokenizer
 
 # Where a kind of output is not just the client's method of the same name.
-_CLIENT_METHODS = {"encode": ["encode", "stream", "similarity"], "encode_with_tokens": []}
+_CLIENT_METHODS = {"encode": ["encode", "stream", "similarity"], "encode_with_tokens": [], "token_offsets": []}
 
 
 class Stage(enum.IntEnum):

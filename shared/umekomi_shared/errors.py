@@ -42,6 +42,10 @@ class LimitError(InputError):
         return cls(f"{subject} {size:,} bytes; the limit is {limit:,} (--max-message-bytes)", index)
 
 
+class TextTooLongError(InputError):
+    """A text is longer than the model reads, and the request wants neither windows nor truncation."""
+
+
 class UnknownModelError(InputError):
     """The server has no model of that name."""
 
@@ -78,7 +82,16 @@ class ProtocolError(UnreachableError):
     """The other side sent something that this version can't read."""
 
 
-_SENT_BY_SERVER = (InputError, LimitError, UnknownModelError, ServerError, SetupError, AuthError, ProtocolError)
+_SENT_BY_SERVER = (
+    InputError,
+    LimitError,
+    TextTooLongError,
+    UnknownModelError,
+    ServerError,
+    SetupError,
+    AuthError,
+    ProtocolError,
+)
 _BY_NAME = {kind.__name__: kind for kind in _SENT_BY_SERVER}
 
 

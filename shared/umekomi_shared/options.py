@@ -33,6 +33,7 @@ _VECTOR_OPTIONS = (*_TEXT_OPTIONS, *_POOLING_OPTIONS)
 _OPTIONS_BY_METHOD = {
     "encode": (*_VECTOR_OPTIONS, *_STRATEGY_OPTIONS),
     "encode_with_tokens": ("is_tokenized",),
+    "token_offsets": (*_PROMPT_OPTIONS, "special_tokens"),
     "encode_words": _VECTOR_OPTIONS,
     "encode_chunks": (*_PROMPT_OPTIONS, *_POOLING_OPTIONS, *_STRATEGY_OPTIONS, "chunk_tokens", "overlap"),
     "classify": (*_TEXT_OPTIONS, "raw_scores"),

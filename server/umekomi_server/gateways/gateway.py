@@ -33,6 +33,7 @@ from umekomi_server.serving.pending import ANONYMOUS
 from umekomi_server.settings import ServerSettings
 from umekomi_shared.model_names import requested_model, unknown_model
 
+MAX_HTTP_CONNECTIONS = 2048
 _RUNNING_PER_USER = 4
 _SMALL_BODY_BYTES = 4096
 ANYONE = HttpUser(ANONYMOUS, "", b"")  # the user of a server that has no keys
@@ -129,7 +130,8 @@ class Gateway:
         """Only a few of one user's requests of a size run at once, so that the first are finished first."""
         name = f"{self._caller_prefix}{caller.user.key_id} {caller.name[:100]}"
         client = self._for_small if body_bytes <= _SMALL_BODY_BYTES else self._for_large
-        job = Job(client, route, name, functools.partial(self.memory.grow, holding), body_bytes)
+        hold = functools.partial(self.memory.grow, holding)
+        job = Job(client, route, name, hold, body_bytes, self.settings.max_message_bytes)
         # The request that is over the memory's capacity must not wait, as those that are running may wait for it.
         if body_bytes <= _SMALL_BODY_BYTES or self.memory.unlimited is holding:
             yield job

@@ -35,11 +35,12 @@ class Job:
         caller: str,
         hold: Callable[[int], Awaitable[None]],
         body_bytes: int,
+        max_message_bytes: int,
     ) -> None:
         """`hold` waits until the gateway has room for so many more bytes."""
-        self._client, self._route, self._caller, self.hold = client, route, caller, hold
+        self._client, self.route, self._caller, self.hold = client, route, caller, hold
         self._is_large = body_bytes > LARGE_BODY_BYTES
-        self.max_reply_bytes = route.max_reply_bytes
+        self.max_reply_bytes, self.max_message_bytes = route.max_reply_bytes, max_message_bytes
 
     async def aside[T](self, work: Callable[[], T]) -> T:
         """Do work that grows with the request."""
@@ -92,7 +93,7 @@ class Job:
         await self.hold(size)
 
     async def _answers(self, call: Call[Any], number_bytes: float | None) -> AsyncGenerator[Answer]:
-        call.caller, call.model = self._caller, self._route.deployment_id
+        call.caller, call.model = self._caller, self.route.deployment_id
         call.max_numbers = max(1, int(self.max_reply_bytes / number_bytes)) if number_bytes else 0
         async with contextlib.aclosing(self._client.answers(call)) as answers:
             is_first = True

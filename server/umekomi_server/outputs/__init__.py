@@ -18,6 +18,7 @@ OUTPUTS = {
     "encode_chunks": "umekomi_server.outputs.chunks:ChunksPlan",
     "encode_sparse": "umekomi_server.outputs.sparse:SparsePlan",
     "tokenize": "umekomi_server.outputs.tokenization:TokenizationPlan",
+    "token_offsets": "umekomi_server.outputs.token_offsets:TokenOffsetsPlan",
     "classify": "umekomi_server.outputs.labels:ClassifyPlan",
     "rerank": "umekomi_server.outputs.labels:RerankPlan",
     "tag": "umekomi_server.outputs.tags:TagPlan",

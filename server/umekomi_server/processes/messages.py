@@ -81,6 +81,11 @@ class Route(NamedTuple):
     deployment_id: str
     fingerprint: str
     max_reply_bytes: int
+    max_length: int
+    methods: tuple[str, ...]
+    prompts: tuple[str, ...]  # their names
+    labels: tuple[str, ...]
+    gives_logits: bool  # Its head's scores have no softmax or sigmoid.
 
 
 class HttpUser(NamedTuple):

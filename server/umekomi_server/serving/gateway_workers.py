@@ -23,6 +23,7 @@ from umekomi_server.serving.deployment import Deployment
 from umekomi_server.serving.stats import Stats
 from umekomi_server.serving.users import Users
 from umekomi_server.settings import ServerSettings
+from umekomi_server.spec.model_spec import Scoring
 from umekomi_shared.addresses import Address
 
 
@@ -46,7 +47,7 @@ class GatewayWorkers:
 
     def announce(self, served: Iterable[Deployment]) -> None:
         """Tell the gateways of the models and the users as they are now."""
-        routes = [Route(one.name, one.id, one.fingerprint, one.settings.max_reply_bytes) for one in served]
+        routes = list(map(_route_to, served))
         users = []
         if self._users:
             for id, name in self._users.names.items():
@@ -112,3 +113,18 @@ class GatewayWorkers:
         for worker in self.workers:
             if worker.is_ready:
                 self._supervisor.send(worker, Stop())
+
+
+def _route_to(deployment: Deployment) -> Route:
+    spec = deployment.pipeline.spec
+    return Route(
+        deployment.name,
+        deployment.id,
+        deployment.fingerprint,
+        deployment.settings.max_reply_bytes,
+        spec.max_length,
+        tuple(deployment.pipeline.methods),
+        tuple(name for name, _ in spec.prompts),
+        spec.labels,
+        spec.scoring is Scoring.REGRESSION,
+    )

@@ -19,7 +19,7 @@ from umekomi_server.spec.tokens import (
     as_bytes,
 )
 from umekomi_server.text.subwords import Subwords
-from umekomi_shared.errors import InputError
+from umekomi_shared.errors import InputError, TextTooLongError
 
 # A prompt, or the shorter text of a pair, is repeated in each window. It may fill this share of a window, so a text
 # costs at most four times its length.
@@ -119,7 +119,7 @@ class WindowBuilder:
 
     def _needs_windows(self, excess: int) -> bool:
         if excess > 0 and self._overflow == "error":
-            raise InputError(
+            raise TextTooLongError(
                 f"has {self._limit + excess:,} tokens, and the model reads {self._limit:,}; "
                 'overflow="window" reads it all, and "truncate" its beginning'
             )

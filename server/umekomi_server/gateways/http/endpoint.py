@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
@@ -14,28 +14,42 @@ from starlette.responses import StreamingResponse
 from umekomi import InputError, LimitError
 from umekomi_server.gateways.gateway import Caller, Gateway
 from umekomi_server.gateways.http import schema
+from umekomi_server.gateways.http.choosing import Role, chosen, set_prompt
+from umekomi_server.gateways.http.failures import ErrorShape, error_response, openai_shape
 from umekomi_server.gateways.http.json_writing import Pieces, dumps, object_of
-from umekomi_server.gateways.http.middleware import GIVE_UP_SECONDS, error_response, name_the_model
+from umekomi_server.gateways.http.middleware import GIVE_UP_SECONDS, name_the_model
 from umekomi_server.gateways.job import Job
 from umekomi_server.gateways.json_body import read_json
 from umekomi_server.gateways.memory import FREE_BYTES
-from umekomi_shared.model_names import ANY_MODEL
+from umekomi_server.processes.messages import Route
 
 Body = dict[str, Any]
-Handler = Callable[[Body, Job], Awaitable[dict[str, Pieces]]]  # It returns the reply's fields, each as JSON.
+# It returns the reply as JSON: an object's fields, to which the model's are added, or else the whole of it.
+Handler = Callable[[Body, Job], Awaitable[dict[str, Pieces] | Pieces]]
 _CLIENT_LEFT = 499  # nginx's status for this. Nobody is there to read it.
 
 
-def add_post(
-    app: FastAPI, gateway: Gateway, path: str, name: str, handler: Handler, description: str, body: schema.BodyFields
-) -> None:
+class Post(NamedTuple):
+    path: str
+    description: str
+    handler: Handler
+    body: schema.BodyFields
+    reply: schema.Schema
+    error_shape: ErrorShape = openai_shape
+    # The kind of model to take where none is named, or a function of the body that gives it. None takes the default.
+    role: Role | Callable[[Body], Role] | None = None
+
+
+def add_post(app: FastAPI, gateway: Gateway, post: Post) -> None:
     async def endpoint(request: Request) -> Response:
-        return await _answer(gateway, request, handler)
+        return await _answer(gateway, request, post)
 
-    app.post(path, name=name, description=description, openapi_extra=schema.operation(body))(endpoint)
+    app.state.error_shapes[post.path] = post.error_shape
+    described = schema.operation(post.reply, post.body, post.error_shape)
+    app.post(post.path, name=post.path, summary=post.description, openapi_extra=described)(endpoint)
 
 
-async def _answer(gateway: Gateway, request: Request, handler: Handler) -> Response:
+async def _answer(gateway: Gateway, request: Request, post: Post) -> Response:
     held, user, limit = request.scope["held_until_sent"], request.scope["user"], gateway.settings.max_message_bytes
     address = request.client.host if request.client else ""
     holding = held.enter_context(gateway.memory.holding(user.key_id or address))
@@ -45,19 +59,28 @@ async def _answer(gateway: Gateway, request: Request, handler: Handler) -> Respo
     except ClientDisconnect:
         return Response(status_code=_CLIENT_LEFT)
     except TimeoutError:
-        return error_response(408, f"no more of the body came for {GIVE_UP_SECONDS} s", headers={"Connection": "close"})
+        message = f"no more of the body came for {GIVE_UP_SECONDS} s"
+        return error_response(request.scope, 408, message, {"Connection": "close"})
     body, body_bytes = await read_json(data, limit, hold), len(data)
     del data
     if not isinstance(body, dict):
         raise InputError("the body must be a JSON object")
     caller = Caller(user, f"{address} {body.pop('user', None)!a}")
     # A request that waits for its turn keeps its model, so that one which a reload removes still answers it.
-    route = held.enter_context(gateway.holding(_chosen_model(request, body.pop("model", None))))
+    role = post.role(body) if callable(post.role) else post.role
+    choice = chosen(gateway.routes, [*_names_in_address(request), body.pop("model", None)], role)
+    route = held.enter_context(gateway.holding(choice.name))
     name_the_model(request.scope, route.name, route.fingerprint)
+    for kind in choice.prompt_kinds:
+        set_prompt(body, kind, route)
 
     async def in_turn() -> list[bytes]:
-        fields = await handler(body, await held.enter_async_context(gateway.job(route, caller, holding, body_bytes)))
-        return list(object_of(fields | {"model": [dumps(route.name)], "fingerprint": [dumps(route.fingerprint)]}))
+        reply = await post.handler(
+            body, await held.enter_async_context(gateway.job(route, caller, holding, body_bytes))
+        )
+        if isinstance(reply, dict):
+            reply = object_of(reply | {"model": [dumps(route.name)], "fingerprint": [dumps(route.fingerprint)]})
+        return list(reply)
 
     work = asyncio.ensure_future(in_turn())
     disconnected = asyncio.ensure_future(request.receive())  # After the body, only http.disconnect can come.
@@ -95,15 +118,12 @@ def _response(parts: list[bytes]) -> Response:
     return StreamingResponse(each_part(), headers={"Content-Length": str(size)}, media_type="application/json")
 
 
-async def status_for(gateway: Gateway, request: Request) -> dict[str, Any]:
-    with gateway.holding(request.query_params.get("model")) as route:
+async def status_for(gateway: Gateway, request: Request) -> tuple[Route, dict[str, Any]]:
+    with gateway.holding(chosen(gateway.routes, _names_in_address(request)).name) as route:
         status = await gateway.status(route.name)
     name_the_model(request.scope, status["name"], status["fingerprint"])
-    return status
+    return route, status
 
 
-def _chosen_model(request: Request, in_body: Any) -> Any:
-    in_address = request.query_params.get("model")
-    if in_address and in_body not in (None, "", ANY_MODEL, in_address):
-        raise InputError("the address and the body name different models")
-    return in_address or in_body
+def _names_in_address(request: Request) -> list[str | None]:
+    return [request.scope["model_in_path"], request.query_params.get("model")]

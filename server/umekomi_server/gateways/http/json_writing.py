@@ -86,12 +86,14 @@ def sparse_vectors(answer: Answer, _: ArrayFormat) -> Pieces:
     return with_commas(value_of(vector, FLOATS) for vector in sparse_vectors_of(answer))
 
 
-def entities(answer: Answer, form: ArrayFormat) -> Pieces:
-    def in_slices(found: Iterator[Any]) -> Iterator[Pieces]:
-        while some := list(itertools.islice(found, _ITEMS_AT_ONCE)):
-            yield items_of(some, form)
+def list_of(results: Iterable[Any]) -> Pieces:
+    """Of small results, which are made only as their turn comes."""
+    slices = itertools.batched(results, _ITEMS_AT_ONCE)
+    return in_brackets(with_commas(items_of(list(some), FLOATS) for some in slices))
 
-    return with_commas(in_brackets(with_commas(in_slices(found))) for found in entities_of(answer))
+
+def entities(answer: Answer, _: ArrayFormat) -> Pieces:
+    return with_commas(map(list_of, entities_of(answer)))
 
 
 # These read an answer's details straight from its msgpack. A long text's would be millions of Python objects.
@@ -107,6 +109,11 @@ def tokenizations(answer: Answer, _: ArrayFormat) -> Pieces:
         )
         for _ in details.texts()
     )
+
+
+def token_offsets(answer: Answer) -> Pieces:
+    details = _Details(answer)
+    return with_commas(details.list_of(("id", "text", "special", "start", "stop")) for _ in details.texts())
 
 
 def word_vectors(answer: Answer, form: ArrayFormat) -> Pieces:

@@ -7,11 +7,12 @@ import inspect
 
 from fastapi import FastAPI, Request, Response
 
-from umekomi import InputError, LimitError, methods
+from umekomi import InputError, methods
 from umekomi.calls import as_list
 from umekomi_server.gateways.gateway import Gateway
-from umekomi_server.gateways.http import schema
-from umekomi_server.gateways.http.endpoint import Body, add_post, status_for
+from umekomi_server.gateways.http import replies, schema
+from umekomi_server.gateways.http.endpoint import Body, Post, add_post, status_for
+from umekomi_server.gateways.http.failures import json_response
 from umekomi_server.gateways.http.json_writing import (
     Pieces,
     chunk_vectors,
@@ -25,12 +26,11 @@ from umekomi_server.gateways.http.json_writing import (
     value_of,
     word_vectors,
 )
-from umekomi_server.gateways.http.middleware import json_response
-from umekomi_server.gateways.http.schema import BodyFields
+from umekomi_server.gateways.http.schema import FIELDS, BodyFields
+from umekomi_server.gateways.http.translating import refuse_a_long_query
 from umekomi_server.gateways.job import Job
 from umekomi_server.outputs.plan import check_reply_size
 from umekomi_shared.options import Options, options_of
-from umekomi_shared.texts import characters
 
 _BODIES = {
     "encode": BodyFields(["texts"], [*options_of("encode"), "encoding_format"]),
@@ -41,7 +41,7 @@ _BODIES = {
     "similarity": BodyFields(["texts"], ["others", *options_of("encode")]),
     "classify": BodyFields(["texts"], options_of("classify")),
     "tag": BodyFields(["texts"], options_of("tag")),
-    "rerank": BodyFields(["query", "texts"], ["top", *options_of("rerank")]),
+    "rerank": BodyFields(["query", "texts"], ["top", *options_of("rerank")], {"top": FIELDS["top_n"]}),
     "neighbors": BodyFields(["positive"], ["negative", "top", "measure"]),
 }
 # The methods that have a result for each text, and any writer of their own.
@@ -58,23 +58,23 @@ _RESULT_KEYS = {"encode": "vectors", "similarity": "similarities"}  # For the ot
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
-    limit = gateway.settings.max_message_bytes
     for name, body in _BODIES.items():
-        description = getattr(methods, name).__doc__.partition("\n")[0]
-        add_post(app, gateway, f"/api/{name}", name, functools.partial(_call_method, name, limit), description, body)
+        description, handler = getattr(methods, name).__doc__.partition("\n")[0], functools.partial(_call_method, name)
+        reply = replies.of_method(_RESULT_KEYS.get(name, "results"), name)
+        add_post(app, gateway, Post(f"/api/{name}", description, handler, body, reply))
 
-    @app.get("/api/status", name="status", openapi_extra=schema.operation(takes_model=True))
+    @app.get("/api/status", name="status", openapi_extra=schema.operation(replies.STATUS, takes_model=True))
     async def status(request: Request) -> Response:
         """A model's description, and the server's models, users, workers, queues, throughput and latency."""
-        return json_response(await status_for(gateway, request))
+        return json_response((await status_for(gateway, request))[1])
 
-    @app.get("/api/models", name="served_models", openapi_extra=schema.operation())
+    @app.get("/api/models", name="served_models", openapi_extra=schema.operation(replies.MODELS))
     async def models() -> Response:
         """Each served model's name, fingerprint, state and methods. The first is the default."""
         return json_response({"models": (await gateway.status())["models"]})
 
 
-async def _call_method(name: str, max_message_bytes: int, body: Body, job: Job) -> dict[str, Pieces]:
+async def _call_method(name: str, body: Body, job: Job) -> dict[str, Pieces]:
     make_call, form = getattr(methods, name), take_array_format(body)
     try:
         options = inspect.signature(make_call).bind(**body).arguments.get("options", {})
@@ -85,8 +85,8 @@ async def _call_method(name: str, max_message_bytes: int, body: Body, job: Job) 
     call = await job.aside(lambda: make_call(**body))
     # Two methods take far more than their bodies: rerank repeats its query, and similarity gives a matrix.
     count, kept_rows = len(as_list(body.get("texts", []))), 0
-    if name == "rerank" and (size := characters(body["query"]) * count) > max_message_bytes:
-        raise LimitError.of_message(size, max_message_bytes, None)
+    if name == "rerank":
+        refuse_a_long_query(body["query"], count, job)
     if name == "similarity":
         others = count if body.get("others") is None else len(as_list(body["others"]))
         cells, kept_rows = count * others, min(count, others)

@@ -3,55 +3,76 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 from fastapi import FastAPI, Response
 
-from umekomi import InputError, UmekomiError, methods
-from umekomi.calls import Answer, as_list
+from umekomi import InputError, methods
+from umekomi.calls import Answer
 from umekomi_server.gateways.gateway import Gateway
-from umekomi_server.gateways.http import schema
-from umekomi_server.gateways.http.endpoint import Body, add_post
+from umekomi_server.gateways.http import replies, schema
+from umekomi_server.gateways.http.choosing import chosen, set_prompt
+from umekomi_server.gateways.http.endpoint import Body, Post, add_post
+from umekomi_server.gateways.http.failures import json_response
 from umekomi_server.gateways.http.json_writing import Pieces, dumps, in_brackets, take_array_format, with_commas
-from umekomi_server.gateways.http.middleware import json_response
 from umekomi_server.gateways.http.schema import BodyFields
+from umekomi_server.gateways.http.translating import call_of, errors_naming, options_for, texts_in
 from umekomi_server.gateways.job import Job
-from umekomi_shared.options import Options, options_of
+from umekomi_shared.options import options_of
+
+BODY = BodyFields(
+    ["input"], ["encoding_format", "input_type", *(name for name in options_of("encode") if name != "dtype")]
+)
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
-    options = [name for name in options_of("encode") if name not in ("normalize", "dtype")]
-    body = BodyFields(["input"], [*options, "encoding_format"])
-    description = "OpenAI's embeddings. Vectors have length 1. It also takes the options of /api/encode."
-    add_post(app, gateway, "/v1/embeddings", "embeddings", _embeddings, description, body)
+    description = "OpenAI's embeddings. Vectors have length 1. It also takes the options of /api/encode"
+    add_post(app, gateway, Post("/v1/embeddings", description, embeddings, BODY, replies.OPENAI))
 
-    @app.get("/v1/models", openapi_extra=schema.operation())
+    def described(id: str) -> dict[str, Any]:
+        name, prompt_kinds = chosen(gateway.routes, [id])
+        for kind in prompt_kinds:
+            set_prompt({}, kind, gateway.routes[name])
+        fingerprint = gateway.routes[name].fingerprint
+        return {"id": id, "object": "model", "created": 0, "owned_by": "umekomi", "fingerprint": fingerprint}
+
+    @app.get("/v1/models", openapi_extra=schema.operation(replies.OPENAI_MODELS))
     async def models() -> Response:
         """The served models, in OpenAI's shape. The first is the default."""
-        fields = {"object": "model", "created": 0, "owned_by": "umekomi"}
-        data = [{"id": route.name, **fields, "fingerprint": route.fingerprint} for route in gateway.routes.values()]
-        return json_response({"object": "list", "data": data})
+        return json_response({"object": "list", "data": list(map(described, gateway.routes))})
+
+    @app.get("/v1/models/{id:path}", openapi_extra=schema.operation(replies.OPENAI_MODEL))
+    async def model(id: str) -> Response:
+        """One served model."""
+        return json_response(described(id))
 
 
-async def _embeddings(body: Body, job: Job) -> dict[str, Pieces]:
-    texts, form = as_list(body.pop("input", None), "input"), take_array_format(body)
-    if not texts:
-        raise InputError("input is empty")
-    if isinstance(texts[0], int) or (isinstance(texts[0], list) and any(isinstance(part, int) for part in texts[0])):
-        raise InputError(
-            "input holds token ids, which are another tokenizer's; send text. "
-            "With LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
-        )
-    Options.checked("encode", body)
-    indices = itertools.count()
+async def embeddings(body: Body, job: Job) -> dict[str, Pieces]:
+    if "messages" in body and "input" not in body:
+        body["input"] = await job.aside(lambda: _texts_of_chats(body["messages"]))
+    texts, form, indices = texts_in(body, "input"), take_array_format(body), itertools.count()
+    options = {"normalize": True} | options_for("encode", body, job)
 
     def write(answer: Answer) -> Pieces:
         rows = zip(map(form.convert, call.read(answer)), indices)
         return with_commas([dumps({"object": "embedding", "index": at, "embedding": row})] for row, at in rows)
 
-    try:
-        call = await job.aside(lambda: methods.unit_vectors(texts, **body | {"dtype": "float32"}))
+    with errors_naming("input"):
+        call = await call_of(methods.pooled_vectors, texts, options, job)
         items = await job.written(call, write, form.number_bytes)
-    except UmekomiError as error:
-        raise type(error)(error.reason, error.index, "input") from None
     usage = {"prompt_tokens": call.token_count, "total_tokens": call.token_count}
     return {"object": [b'"list"'], "data": in_brackets(items), "usage": [dumps(usage)]}
+
+
+def _texts_of_chats(messages: Any) -> list[str]:
+    """vLLM's form, which mteb sends by default: each text is a chat of one message."""
+    texts = []
+    for chat in messages if isinstance(messages, list) and messages and isinstance(messages[0], list) else [messages]:
+        match chat:
+            case [{"role": "user", "content": str(text) | [{"type": "text", "text": str(text)}]}]:
+                texts.append(text)
+            case [{"role": "user", "content": []}]:
+                texts.append("")
+            case _:
+                raise InputError("each chat in messages must be one message of the user's, with only text")
+    return texts

@@ -9,7 +9,7 @@ import socket
 import uvicorn
 
 from umekomi import SetupError
-from umekomi_server.gateways.gateway import Gateway
+from umekomi_server.gateways.gateway import MAX_HTTP_CONNECTIONS, Gateway
 from umekomi_server.gateways.http.app import application
 from umekomi_server.gateways.http.middleware import AccessMiddleware
 from umekomi_server.processes.channel import Channel
@@ -27,12 +27,13 @@ async def _serve(gateway: Gateway) -> None:
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         lifespan="off",
+        http="h11",  # httptools loses the body of a request that offers HTTP/2, as Java's and curl --http2's do.
         ws="none",
         log_config=None,
         access_log=False,
         server_header=False,
         timeout_keep_alive=75,
-        limit_concurrency=2048,
+        limit_concurrency=MAX_HTTP_CONNECTIONS,
     )
     logging.getLogger("uvicorn").setLevel(logging.ERROR)
     try:

@@ -1,143 +1,152 @@
-"use strict";
+
+// What is shown always belongs to `shownFor`: the inputs, and the model that was served. Whenever those differ from
+// what is on screen, the results are marked as old at once, and then computed again.
 
 const MOST_SENTENCES = 40;
+const ROOT = location.pathname.replace(/\/?$/, "/"); // A proxy may have put the page under a path.
 const $ = (id) => document.getElementById(id);
-const rates = [];
-let latest = null;
-let shownFingerprint = null;
+let serverStatus = null; // null while the server can't be used
+let shownFor = null;
+let layersFor = null;
+let request = new AbortController();
+let watching = new AbortController();
 
-// Strings become text nodes, never markup.
-function element(tag, children = [], properties = {}) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...[children].flat());
-  return node;
+class Trouble extends Error {
+  // `isLasting` says that asking again would not help.
+  constructor(isLasting, ...wording) {
+    super(say(...wording));
+    this.isLasting = isLasting;
+  }
 }
 
 async function ask(path, body, signal) {
   const key = $("key").value.trim();
+  if (/[^ -~]/.test(key)) throw new Trouble(true, "wideKey"); // No header can hold it.
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(`api/${path}`, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
-  if (response.status === 401) $("key-field").hidden = false;
-  const content = await response.json();
-  if (!response.ok) throw new Error(content.error.message);
-  return content;
+  let response, content;
+  try {
+    response = await fetch(location.origin + ROOT + path, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
+    content = await response.json();
+  } catch {
+    throw new Trouble(false, "noAnswer"); // A proxy's own error page ends up here too.
+  }
+  if (response.ok) return content;
+  if (response.status === 401) {
+    $("key-field").hidden = false;
+    throw new Trouble(true, key ? "wrongKey" : "needsKey");
+  }
+  const isLasting = response.status < 424;
+  throw new Trouble(isLasting, body ? "failed" : "refused", content.error?.message ?? content.error ?? response.status);
 }
 
-function showHeat(texts, rows) {
-  const least = Math.min(...rows.flat());
-  const cell = (value) => {
-    const strength = (value - least) / (1 - least || 1);
-    const node = element("td", value.toFixed(2), { className: strength > 0.55 ? "dark" : "" });
-    node.style.background = `hsl(215 70% ${96 - 62 * strength}%)`;
-    return node;
+const chosenModel = () => serverStatus?.models.find(({ name }) => name === $("served").value);
+
+function kindOf({ labels, methods }) {
+  if (labels.length) return labels.length === 1 ? "rerank" : "classify";
+  return ["tag", "encode_sparse"].find((method) => methods.includes(method)) ?? "similarity";
+}
+
+async function compute({ model, kind, texts, query, layer, strategy }, signal) {
+  const post = (path, more = {}) => ask(path, { texts, model, ...more }, signal);
+  const pooling = { pooling_layer: layer ? Number(layer) : null, pooling_strategy: strategy || null };
+  const main = {
+    similarity: async () => similarities(texts, (await post("api/similarity", pooling)).similarities),
+    classify: async () => labels(texts, (await post("api/classify")).results),
+    rerank: async () => (query ? ranking(texts, await post("rerank", { query })) : main.classify()),
+    tag: async () => entities(texts, (await post("api/tag")).results),
+    encode_sparse: async () => heaviestTerms(texts, (await post("api/encode_sparse")).results),
   };
-  $("heat").replaceChildren(
-    element("tr", [element("th"), ...texts.map((_, at) => element("th", `${at + 1}`))]),
-    ...rows.map((row, at) => element("tr", [element("th", `${at + 1}. ${texts[at]}`, { lang: "ja" }), ...row.map(cell)])),
-  );
+  const [shown, tokenized] = await Promise.all([main[kind](), post("api/tokenize")]);
+  return [...shown, ...cuts(tokenized.results)];
 }
 
-function showTokens(results) {
-  const line = (name, chips) => element("div", [element("small", name), ...chips], { lang: "ja" });
-  const chip = (text, className = "", title = "") => element("span", text, { className, title });
-  $("tokens").replaceChildren(...results.map((result) => {
-    const words = result.morphemes.map((m) => chip(m.surface, "word", `${m.reading} / ${m.lemma} / ${m.pos}`));
-    const unknown = result.unknown.map((word) => chip(word, "unknown"));
-    return element("li", [
-      words.length ? line("words", words) : "",
-      line("subwords", result.tokens.map((token) => chip(token, /^(\[UNK\]|<unk>)$/.test(token) ? "unknown" : ""))),
-      unknown.length ? line("unknown", unknown) : "",
-      result.windows > 1 ? line("windows", [`${result.windows}`]) : "",
-    ]);
-  }));
+function show(results, error = "", progress = "") {
+  $("results").replaceChildren(...results);
+  $("results").inert = false;
+  $("error").textContent = error;
+  $("progress").textContent = progress;
 }
 
-async function analyse() {
-  latest?.abort();
-  const { signal } = (latest = new AbortController());
+async function refresh() {
+  const model = chosenModel();
+  const kind = model && kindOf(model);
+  showChoices(model, kind);
   const lines = $("texts").value.split("\n").filter((line) => line.trim());
   const texts = lines.slice(0, MOST_SENTENCES);
-  const layer = $("layer").value;
-  const model = $("served").value || null;
-  const pooling = { pooling_layer: layer ? Number(layer) : null, pooling_strategy: $("strategy").value || null };
+  const inputs = { model: model?.name, kind, texts, query: $("query").value.trim(), layer: $("layer").value, strategy: $("strategy").value };
+  const wanted = JSON.stringify([inputs, lines.length, model?.fingerprint, serverStatus?.healthy, language]);
+  if (wanted === shownFor) return;
+  shownFor = wanted;
+  request.abort();
+  const { signal } = (request = new AbortController());
+  if (!model || !texts.length) return show([]);
+  $("results").inert = true;
+  $("error").textContent = "";
+  $("progress").textContent = say("working");
+  await new Promise((resolve) => setTimeout(resolve, 150)); // for the next keystroke
   try {
-    const [cut, near] = await Promise.all([ask("tokenize", { texts, model }, signal), ask("similarity", { texts, model, ...pooling }, signal)]);
-    showTokens(cut.results);
-    showHeat(texts, near.similarities);
-    $("error").textContent = lines.length > texts.length ? `Only the first ${MOST_SENTENCES} sentences are shown.` : "";
-  } catch (error) {
+    const results = await compute(inputs, signal);
+    if (!signal.aborted) show(results, "", lines.length > texts.length ? say("tooMany", MOST_SENTENCES) : "");
+  } catch (trouble) {
     if (signal.aborted) return;
-    $("error").textContent = error.message;
-    $("heat").replaceChildren();
+    show([], trouble.message);
+    if (trouble.isLasting === false) shownFor = null; // The next status tries again.
   }
 }
 
-function showModels(models) {
-  const names = models.map(({ name }) => name);
-  const chosen = models.find(({ name }) => name === $("served").value) ?? models[0];
-  if (JSON.stringify(names) !== JSON.stringify([...$("served").options].map(({ value }) => value))) {
-    $("served").replaceChildren(...names.map((name) => element("option", name, { value: name, selected: name === chosen.name })));
-  }
-  $("model").textContent = `${chosen.model} · segmenter ${chosen.segmenter} · ${chosen.device} · ${chosen.precision}`;
-  if (shownFingerprint === chosen.fingerprint) return;
-  const layers = Array.from({ length: chosen.layers }, (_, at) => element("option", `${at} (${at - chosen.layers})`, { value: at }));
-  $("layer").replaceChildren(element("option", "default", { value: "" }), ...layers);
-  if (shownFingerprint !== null) analyse();
-  shownFingerprint = chosen.fingerprint;
-}
-
-function showLoad(id, entries, recently) {
-  const row = (tag, cells) => element("tr", cells.map((text) => element(tag, text)));
-  $(id).replaceChildren(
-    row("th", ["", `Texts/s, ${recently}`, `Device, ${recently}`, "Texts since the start"]),
-    ...entries.map(({ name, per_second, totals }) => row("td", [
-      name, Math.round(per_second.texts).toLocaleString(), `${Math.round(100 * per_second.device_seconds)}%`, totals.texts.toLocaleString(),
-    ])),
-  );
-}
-
-function showStatus(status) {
-  const recently = `last ${Math.round(status.periods.per_second_seconds)} s`;
-  const chunks = `last ${status.periods.latency_chunks.toLocaleString()} chunks`;
-  showModels(status.models);
-  showLoad("models", status.models, recently);
-  showLoad("users", status.users, recently);
-  const figures = {
-    [`Texts a second, ${recently}`]: Math.round(status.per_second.texts).toLocaleString(),
-    [`Latency, p50, ${chunks}`]: `${status.latency_ms.p50.toFixed(1)} ms`,
-    [`Latency, p99, ${chunks}`]: `${status.latency_ms.p99.toFixed(1)} ms`,
-    "Chunks queued": `${status.queues.chunks}`,
-    "Bottleneck": status.bottleneck ?? "none",
-    ...(status.reload.error && { [`The last reload failed: ${status.reload.error}`]: "" }),
-  };
-  $("figures").replaceChildren(...Object.entries(figures).flatMap(([name, value]) => [element("dt", name), element("dd", value)]));
-  rates.push(status.per_second.texts);
-  rates.splice(0, rates.length - 60);
-  const top = Math.max(1, ...rates);
-  $("history").firstChild.setAttribute("points", rates.map((rate, at) => `${60 - rates.length + at},${19 - 18 * rate / top}`).join(" "));
-  $("workers").replaceChildren(...status.workers.map((worker) => element("tr",
-    [`${worker.role} ${worker.device} ${status.models.length > 1 ? worker.model : ""}`, worker.state, `${worker.restarts} restarts`].map((text) => element("td", text)))));
-}
-
-async function watch() {
-  try {
-    showStatus(await ask("status"));
-  } catch (error) {
-    $("figures").replaceChildren(element("dt", error.message));
-  }
-  setTimeout(watch, 1000);
-}
-
-let pause;
-for (const id of ["texts", "layer", "strategy", "key"]) {
-  $(id).addEventListener("input", () => {
-    clearTimeout(pause);
-    pause = setTimeout(analyse, 150);
-  });
-}
-$("served").addEventListener("input", () => {
+function showChoices(model, kind) {
+  $("model").textContent = model ? say("about", model.model, model.segmenter, model.device, model.precision) : "";
+  if (!model) return;
+  $("query-field").hidden = kind !== "rerank";
+  for (const label of document.querySelectorAll(".pooling")) label.hidden = kind !== "similarity";
+  if (layersFor === model.fingerprint) return;
+  layersFor = model.fingerprint;
+  const layers = Array.from({ length: model.layers }, (_, at) => element("option", `${at} (${at - model.layers})`, { value: at }));
+  $("layer").replaceChildren($("layer").options[0], ...layers);
   $("layer").value = "";
-  analyse();
+}
+
+function showServed() {
+  const names = serverStatus.models.map(({ name }) => name);
+  if (JSON.stringify(names) === JSON.stringify([...$("served").options].map(({ value }) => value))) return;
+  const chosen = $("served").value;
+  $("served").replaceChildren(...names.map((name) => element("option", name, { value: name, selected: name === chosen })));
+}
+
+async function watch(delay = 0) {
+  watching.abort();
+  const { signal } = (watching = new AbortController());
+  await new Promise((resolve) => setTimeout(resolve, delay));
+  if (signal.aborted) return;
+  const found = await ask("api/status", undefined, AbortSignal.any([signal, AbortSignal.timeout(8000)])).catch((trouble) => trouble);
+  if (signal.aborted) return;
+  serverStatus = found instanceof Error ? null : found;
+  const notice = serverStatus ? whyUnhealthy(serverStatus) : found.message;
+  if ($("notice").textContent !== notice) $("notice").textContent = notice; // A screen reader says it each time it is set.
+  $("server").hidden = !serverStatus;
+  $("server").replaceChildren(...(serverStatus ? serverPanel(serverStatus) : []));
+  if (serverStatus) showServed();
+  refresh();
+  watch(found.isLasting ? 10_000 : 1000); // The server logs each wrong key.
+}
+
+function showWording() {
+  document.documentElement.lang = language;
+  for (const node of document.querySelectorAll("[data-says]")) node.textContent = say(node.dataset.says);
+}
+
+$("api").href = `${location.origin}${ROOT}docs`;
+$("language").addEventListener("click", () => {
+  localStorage.setItem("umekomi-language", (language = language === "ja" ? "en" : "ja"));
+  showWording();
+  watch();
 });
-analyse();
-watch();
+$("key").addEventListener("input", () => watch(300));
+document.addEventListener("input", refresh);
+// This also fires on going back, when the browser puts the old inputs in without any other event.
+addEventListener("pageshow", () => {
+  serverStatus = null;
+  refresh();
+  watch();
+});
+showWording();
