@@ -7,7 +7,7 @@ from benchmarks.measuring import gpu, hardware
 from benchmarks.workloads import GENERATED
 
 SUITES = """
-peers load team neighbours interfaces heads h100 text plumbing footprint growth accuracy training vectors corpus
+peers load team neighbours interfaces routes heads h100 text plumbing footprint growth accuracy training vectors corpus
 resume soak fuzz network chart
 """.split()
 

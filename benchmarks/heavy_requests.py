@@ -71,7 +71,7 @@ def post(path, **body):
         connection.request("POST", path, data)
         reply = connection.getresponse()
         if reply.status == 413:
-            return Outcome(orjson.loads(reply.read())["error"]["message"], len(data), 0)
+            return Outcome(reply.read().decode(), len(data), 0)
         assert reply.status == 200, reply.read()
         return Outcome("", len(data), sum(map(len, iter(lambda: reply.read(1 << 20), b""))))
 
@@ -130,6 +130,7 @@ def cases():
         Case("tokenize 1M characters, BPE", "modernbert", native("tokenize", [million])),
         Case("tokenize 8,000 marks, BPE", "modernbert", native("tokenize", [marks])),
         Case("two texts of 1M characters", "jumanpp", native("encode", [million] * 2), "a paragraph"),
+        Case("chunks of 1M characters, Juman++", "jumanpp", native("encode_chunks", [million]), "a paragraph"),
         Case("tokenize 8,000 marks, Juman++", "jumanpp", native("tokenize", [marks])),
         Case("encode 1M characters, default model", "default", native("encode", [million]), "a paragraph"),
         Case("tokenize 1M characters, SentencePiece", "default", native("tokenize", [million])),
@@ -148,6 +149,16 @@ def cases():
         Case("tokenize 1M characters, MeCab", "tiny", native("tokenize", [million]), "a paragraph"),
         Case("tokenize 8,000 marks, MeCab", "tiny", native("tokenize", [marks])),
         Case("tokenize 100,000 marks, MeCab", "tiny", native("tokenize", ["a" + "\u0301" * 99_999])),
+        Case("chunks of 1M characters", "tiny", native("encode_chunks", [million], chunk_tokens=8), "a paragraph"),
+        Case("TEI: /tokenize of 1M characters", "tiny", post("/tokenize", inputs=[million] * 2)),
+        Case("TEI: /embed_all", "tiny", post("/embed_all", inputs=[text(260_000)], **WIDE)),
+        Case("TEI: /predict", "tiny", post("/predict", inputs=[["猫"]] * 300_000)),
+        Case("Cohere: /v2/rerank", "tiny", post("/v2/rerank", query="猫", documents=["犬"] * 300_000)),
+        Case(
+            "Cohere: max_tokens_per_doc",
+            "tiny",
+            post("/v2/rerank", query="猫", documents=[million] * 2, max_tokens_per_doc=40_000),
+        ),
         Case("classify 1M characters", "tiny", native("classify", [million])),
         Case("rerank 1M characters", "tiny", native("rerank", [[text(500_000)] * 2])),
         Case("HTTP encode, 16 MB", "tiny", post("/api/encode", texts=most, pooling_layer=[0] * 6)),
