@@ -18,7 +18,7 @@ def run(arguments):
     short, prose = workloads.texts("short"), "".join(workloads.texts("long")) * 6
     cases = {
         "text length, from 100,000 characters": lambda scale: [[prose[: 100_000 * scale]]],
-        "request size, from 20,000 texts": lambda scale: [short[:20_000] * scale],
+        "request size, from 20,000 texts": lambda scale: workloads.batches("short", 20_000 * scale, 0),
         "clients, from 20 with 1,000 texts each": lambda scale: [short[:1000]] * 20 * scale,
     }
     for name, clients in cases.items():

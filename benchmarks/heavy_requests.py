@@ -54,8 +54,9 @@ def native(method, texts, **options):
             return [len(answer.reply.body) + sum(map(len, answer.frames))]
 
         with BertClient(server.address) as client:
+            call = Call.over(method, texts, size, dict(options), is_one_query=method == "neighbors")
             try:
-                sizes = client.run(Call.over(method, texts, size, dict(options), is_one_query=method == "neighbors"))
+                sizes = [one for answer in client._answers(call) for one in size(answer)]  # Repeats are sent too.
             except LimitError as error:
                 return Outcome(str(error), len(msgpack.packb(texts)), 0)
         return Outcome("", len(msgpack.packb(texts)), sum(sizes))

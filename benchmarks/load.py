@@ -1,6 +1,5 @@
 """Many callers at once: throughput, fairness, and the wait of one sentence beside a bulk job."""
 
-import itertools
 import time
 
 import numpy as np
@@ -22,7 +21,7 @@ def stream_for(barrier, address, duration, options):
     with BertClient(address) as client:
         client.status()
         barrier.wait()
-        batches = client.chunk_results(methods.stream(itertools.cycle(workloads.texts("short")), **options))
+        batches = client.chunk_results(methods.stream(workloads.endless("short"), **options))
         next(batches)
         began, count = time.perf_counter(), 0
         while time.perf_counter() < began + duration:

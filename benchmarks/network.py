@@ -14,7 +14,7 @@ from umekomi_server import Embedder
 
 def run(arguments):
     box, laptop, folder = f"umekomi-box-{os.getpid()}", f"umekomi-laptop-{os.getpid()}", workloads.scratch()
-    texts, model = workloads.texts("short") * 10, workloads.model("tiny")
+    texts, model = workloads.batches("short", 200_000, 0)[0], workloads.model("tiny")
     (folder / "texts.txt").write_text("\n".join(texts), "utf-8")
     with contextlib.ExitStack() as stack:
 

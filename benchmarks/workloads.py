@@ -88,9 +88,17 @@ def texts(kind):
     return distinct
 
 
+def endless(kind):
+    """Texts come round again only when all have been used, and then with more spaces after them.
+
+    The client would send a repeated text only once. The spaces make it a new one there, with the same tokens.
+    """
+    return (text + " " * (turn % 64) for turn in itertools.count() for text in texts(kind))
+
+
 def batches(kind, size, rounds):
-    """One more than `rounds`. Texts come round again only when all have been used; nothing here caches results."""
-    source = itertools.cycle(texts(kind))
+    """One more than `rounds`."""
+    source = endless(kind)
     return [list(itertools.islice(source, size)) for _ in range(rounds + 1)]
 
 

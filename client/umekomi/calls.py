@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from umekomi.repeats import Repeats
 from umekomi_shared.errors import InputError, UmekomiError
 from umekomi_shared.messages import ModelConfig, Reply, RequestKind
 from umekomi_shared.model_names import requested_model
@@ -24,6 +25,12 @@ CHUNK_CHARS = 4096
 class Chunk(NamedTuple):
     offset: int  # of its first text in the call
     texts: list[Text]
+    places: list[int] | None = None  # of its texts, counted from `offset`, if repeats were left out between them
+
+    def locate_error(self, error: UmekomiError) -> UmekomiError:
+        """Return the error with its text's index in the call."""
+        is_moved = self.places is not None and error.index is not None and error.index < len(self.places)
+        return (error.at(self.places[error.index]) if is_moved else error).shifted(self.offset)  # type: ignore[index]
 
 
 @dataclass
@@ -67,6 +74,8 @@ class Call[T]:
     max_numbers: int = 0  # set by a gateway, as in `Request`
     token_count: int = 0  # how many the server has read for this call so far
     fingerprint: str = ""  # of the model that has answered
+    then: Callable[[Any], Any] | None = None  # takes each chunk's results, and returns what is kept of them
+    repeats: Repeats | None = None  # set by `Results`
 
     @staticmethod
     def over(method: str, texts: Any, read: Callable[[Answer], Any], given: dict[str, Any], **fields: Any) -> Call[Any]:
@@ -93,14 +102,14 @@ class Call[T]:
             if prompt := self.options.prompt:  # The server reads it again with each text.
                 lengths = [length + len(prompt) for length in lengths]
             if sum(lengths) <= max_chars or self.is_one_query:
-                yield Chunk(offset, group)
+                yield self._chunk(offset, group, sum(lengths), by_token)
             else:
                 for start, end in split_by_total(lengths, max_chars):
                     check_lengths(group[start : start + 1], config.max_text_chars, offset + start)
-                    yield Chunk(offset + start, group[start:end])
+                    yield self._chunk(offset + start, group[start:end], sum(lengths[start:end]), by_token)
             offset += len(group)
         if not offset:
-            yield Chunk(0, [])
+            yield self._chunk(0, [], 0, by_token)
 
     def locate_error(self, error: UmekomiError) -> UmekomiError:
         """Return the error with the name of the argument that held the text, and its index in that argument."""
@@ -110,6 +119,14 @@ class Call[T]:
         return type(error)(
             error.reason, error.index - is_second * self.second_argument_start, self.arguments[is_second]
         )
+
+    def _chunk(self, offset: int, texts: list[Text], length: int, by_token: bool) -> Chunk:
+        if self.repeats is None:
+            return Chunk(offset, texts)
+        # Only vectors are one row for each text. Other results are taken to grow with the text's length.
+        is_one_row = self.options.method in ("encode", "classify", "rerank") and not by_token
+        places = self.repeats.leave_out(texts, max(len(texts), length // (256 if is_one_row else 1)))
+        return Chunk(offset, texts if places is None else [texts[place] for place in places], places)
 
     def _groups(self) -> Iterator[list[Text]]:
         source = iter(self.texts)
@@ -137,8 +154,12 @@ class Call[T]:
 class Results[T]:
     """Reads a call's answers as they come, and moves its progress bar."""
 
-    def __init__(self, call: Call[T]) -> None:
-        self._call = call
+    def __init__(self, call: Call[T], sends_repeats: bool = False) -> None:
+        self._call, call.repeats = call, None
+        if call.is_stream and not sends_repeats:
+            call.repeats = Repeats()
+        elif isinstance(call.texts, list) and len(call.texts) > 1 and not (sends_repeats or call.is_one_query):
+            call.repeats = Repeats.within(call.texts)
         self._total = len(call.texts) if isinstance(call.texts, Sized) else None
         self._rows: Any = None
         self._filled = 0
@@ -158,9 +179,12 @@ class Results[T]:
     def read(self, answer: Answer) -> Any:
         self._call.token_count += answer.reply.token_count
         self._call.fingerprint = answer.reply.fingerprint
+        results, count = self._call.read(answer), answer.text_count
+        if self._call.repeats:
+            count = len(results := self._call.repeats.put_back(results))
         if self._bar is not None:
-            self._bar.update(answer.text_count)
-        return self._call.read(answer)
+            self._bar.update(count)
+        return self._call.then(results) if self._call.then else results
 
     def keep(self, answer: Answer) -> None:
         rows = self.read(answer)

@@ -46,17 +46,17 @@ class Embedder(BlockingMethods):
             return
         plan, began = self.pipeline.plan_of(call.options.packed), time.monotonic()
         config = ModelConfig(self.settings.max_text_chars, 1, self.pipeline.spec.strategy)
-        for offset, texts in call.chunks(config):
+        for given in call.chunks(config):
             if call.timeout is not None and time.monotonic() - began > call.timeout:
                 raise CallTimeoutError.after(call.timeout)
             try:
                 with self._lock:
-                    (chunk,) = plan.tokenize(self.tokenizer, [texts], _PIECE_TOKENS)
+                    (chunk,) = plan.tokenize(self.tokenizer, [given.texts], _PIECE_TOKENS)
                     frames = self.engine.run_chunk(plan, chunk.pieces)
             except UmekomiError as error:
-                raise call.locate_error(error.shifted(offset)) from None
+                raise call.locate_error(given.locate_error(error)) from None
             reply = Reply(ReplyKind.ANSWER, 0, self.fingerprint, chunk.details, chunk.token_count, plan.width)
-            yield Answer(reply, frames, call.options.dtype, len(texts))
+            yield Answer(reply, frames, call.options.dtype, len(given.texts))
 
     def _status(self) -> dict[str, Any]:
         model = {

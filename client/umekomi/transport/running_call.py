@@ -60,7 +60,7 @@ class RunningCall:
         if self._has_reply:
             chunk, pending = self._in_flight.popleft()
             if pending.error:
-                raise self._call.locate_error(pending.error.shifted(chunk.offset))
+                raise self._call.locate_error(chunk.locate_error(pending.error))
             if pending.request.kind == RequestKind.PING:
                 config = self._connection.server.config
                 assert config

@@ -52,7 +52,7 @@ class Job:
         That is None if its rows don't go into the reply. `kept_rows` then says how many of them it holds meanwhile.
         """
         size = _ReplySize(call, self.max_reply_bytes)
-        with Results(call) as results:
+        with Results(call, sends_repeats=True) as results:  # The limits and the usage count every text.
             async with contextlib.aclosing(self._answers(call, number_bytes)) as answers:
                 async for answer in answers:
                     if kept_rows and not call.token_count:
