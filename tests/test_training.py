@@ -11,14 +11,17 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
+from sklearn.utils.class_weight import compute_class_weight
 
 from support import checkpoints, reference
-from support.corpus import LONG, SENTENCES
+from support.corpus import LONG, SENTENCES, distinct
 from umekomi_server import Embedder
 from umekomi_server.cli import main as command
+from umekomi_server.settings import TrainingSettings
 from umekomi_server.training import features
 from umekomi_server.training import train as training
 from umekomi_server.training.examples import Example, stratified
+from umekomi_server.training.objectives import Classes
 
 
 def reviews(count, seed):
@@ -117,6 +120,57 @@ def test_what_is_served_is_what_was_validated_and_what_transformers_loads(train,
     assert changed == set(range(0 if layers == "all" else 4 - int(layers), 4))
 
 
+def test_scores_train_a_regression_that_is_served_on_their_own_scale(tiny, train, tmp_path):
+    def scored(count, seed):
+        rows = enumerate(reviews(count, seed))
+        return [(text, (900 if label == "良い" else 300) + at % 7 / 2) for at, (text, label) in rows]
+
+    held = scored(60, seed=1)
+    flags = ["--learning-rate", "0.003", "--epochs", "8", "--batch-size", "8", "--precision", "float32"]
+    said = train(tiny.folder, scored(240, seed=0), "--validation", write(tmp_path / "held.csv", held), *flags)
+    texts, scores = map(list, zip(*held))
+    with Embedder(tmp_path / "out", precision="float32") as served:
+        values = np.array([result.value for result in served.classify(texts)])
+    error = float(re.search(r"kept epoch \d: validation RMSE (\S+),", said)[1])
+    assert error == pytest.approx(np.sqrt(np.mean((values - scores) ** 2)), abs=0.05) and error < 0.7 * np.std(scores)
+    assert "serve it with" in said
+
+
+def test_whole_numbers_are_asked_about(tiny, train):
+    rows = [(text, 1 + at % 5) for at, (text, _) in enumerate(reviews(40, seed=0))]
+    with pytest.raises(SystemExit, match="5 whole numbers from 1 to 5; pass --task regression"):
+        train(tiny.folder, rows)
+    with pytest.raises(SystemExit, match="row 42 has the label 'N/A', and a regression needs a number"):
+        train(tiny.folder, [*((text, at / 7) for at, (text, _) in enumerate(rows)), ("猫", "N/A")])
+    assert "5 labels" in train(tiny.folder, rows, "--task", "classification", "--epochs", "1")
+
+
+@pytest.mark.parametrize("labels", [("a", "b"), (0.5, 1.5, 2.5)])
+def test_a_model_that_has_learnt_nothing_is_not_recommended(tiny, train, labels):
+    rows = list(zip(distinct(200), random.Random(0).choices(labels, k=200)))
+    said = train(tiny.folder, rows, "--epochs", "1")
+    assert "no better than always answering" in said and "serve it with" not in said
+
+
+def test_rare_classes_count_for_more():
+    logits, targets = torch.randn(10, 2), torch.tensor([0] * 9 + [1])
+    weights = torch.tensor(compute_class_weight("balanced", classes=np.arange(2), y=targets.numpy())).float()
+    for weighting, own in [("none", None), ("balanced", weights)]:
+        loss = Classes([*"aaaaaaaaab"], weighting).loss(logits, targets)
+        assert loss.item() == pytest.approx(torch.nn.functional.cross_entropy(logits, targets, own).item(), abs=1e-5)
+
+
+def test_a_trained_folder_pools_as_its_base_does(train, tmp_path):
+    checkpoints.bert_folder(tmp_path / "base")
+    checkpoints.add_sentence_modules(tmp_path / "base", pooling="cls", normalize=True)
+    train(tmp_path / "base", reviews(40, seed=0), "--epochs", "1", "--train-layers", "0")
+    with (
+        Embedder(tmp_path / "base", precision="float32") as base,
+        Embedder(tmp_path / "out", precision="float32") as out,
+    ):
+        reference.assert_same(out.encode(SENTENCES), base.encode(SENTENCES))
+
+
 def test_a_seed_gives_the_same_model_and_a_classifier_can_be_trained_again(tiny, train, tmp_path):
     first = train(tiny.folder, reviews(80, seed=0), "--epochs", "1")
     (tmp_path / "out").rename(tmp_path / "first")
@@ -128,7 +182,9 @@ def test_a_seed_gives_the_same_model_and_a_classifier_can_be_trained_again(tiny,
 @given(st.lists(st.integers(2, 60), min_size=2, max_size=4), st.integers(0, 9))
 def test_the_split_keeps_each_class_on_both_sides_in_proportion(sizes, seed):
     examples = [Example("", str(label), str((label, at))) for label, size in enumerate(sizes) for at in range(size)]
-    training, validation = stratified(examples, 0.2, seed)
+    training, validation = stratified(
+        examples, [one.label for one in examples], TrainingSettings(validation_share=0.2, seed=seed)
+    )
     assert sorted(training + validation) == sorted(examples)
     for label, size in enumerate(sizes):
         assert 0 < sum(one.label == str(label) for one in validation) == pytest.approx(0.2 * size, abs=0.61)

@@ -116,6 +116,12 @@ class ServerSettings(_Checked):
 
 @dataclass(frozen=True)
 class TrainingSettings(_Checked):
+    task: str = _setting(
+        "auto", "whether the labels are classes or scores", choices=("auto", "classification", "regression")
+    )
+    class_weights: str = _setting(
+        "balanced", "balanced lets each class count as much, however few its texts", choices=("balanced", "none")
+    )
     train_layers: str = _setting("1", "how many of the last layers learn beside the head: 0, 1, 2, ... or all")
     epochs: int = _setting(3, "passes over the texts; the best is kept", type=int, minimum=1)
     batch_size: int = _setting(16, "texts in a step", type=int, minimum=1)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import unicodedata
-from collections.abc import Iterable
 from typing import Any
+
+from umekomi.text_table import text_table
 
 _ADVICE = {
     "tokenizer": "the tokenizers; more cores would help",
@@ -51,10 +51,10 @@ def render(status: dict[str, Any]) -> str:
         for w in status["workers"]
     ]
     parts = [
-        _table([name, text] for name, text in lines.items() if text),
-        _table([["name", "state", "fingerprint", *load, "methods"], *models]),
-        _table([["user", *load], *([user["name"], *_load(user)] for user in status["users"])]),
-        _table([["worker", "model", "pid", "state", "restarts", "last failure"], *workers]),
+        text_table([name, text] for name, text in lines.items() if text),
+        text_table([["name", "state", "fingerprint", *load, "methods"], *models]),
+        text_table([["user", *load], *([user["name"], *_load(user)] for user in status["users"])]),
+        text_table([["worker", "model", "pid", "state", "restarts", "last failure"], *workers]),
     ]
     return "\n\n".join(parts)
 
@@ -68,16 +68,3 @@ def _reload(reload: dict[str, Any]) -> str:
 def _load(entry: dict[str, Any]) -> list[str]:
     rates = entry["per_second"]
     return [f"{rates['texts']:,.0f}", f"{rates['device_seconds']:.0%}", f"{entry['totals']['texts']:,}"]
-
-
-def _table(rows: Iterable[list[Any]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) + 2 for column in zip(*cells)]
-    return "\n".join(
-        "".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths)).rstrip() for row in cells
-    )
-
-
-def _width(text: str) -> int:
-    """A kanji or a kana takes two of a terminal's columns."""
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)

@@ -220,7 +220,12 @@ def _transformer_spec(files: ModelFiles, asked_length: int | None) -> ModelSpec:
     if is_sentence_folder:
         lower_case = bool(files.sentence_config.get("do_lower_case"))
         spec = replace(spec, dimensions=library_config.get("truncate_dim"), lower_case=lower_case)
-    return replace(spec, lower_case=files.json(TRAINING_RECORD).get("lower_case", spec.lower_case))
+    record = files.json(TRAINING_RECORD)
+    if pooling := record.get("pooling"):  # of the model that it was trained from
+        spec = replace(
+            spec, layers=tuple(pooling["layers"]), strategy=pooling["strategy"], normalize=pooling["normalize"]
+        )
+    return replace(spec, lower_case=record.get("lower_case", spec.lower_case))
 
 
 def _refuse_other_models(files: ModelFiles) -> None:

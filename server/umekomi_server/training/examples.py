@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import re
-import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from umekomi.files.inputs import InputFile
+from umekomi.files.labels import as_score, comparable, label_column
 from umekomi.files.layout import Layout
 from umekomi.files.tables import Column, Table, text_column
 from umekomi_server.settings import TrainingSettings
+from umekomi_server.training.objectives import Classes, Objective, Scores
 from umekomi_shared.errors import InputError
 from umekomi_shared.texts import Text
+
+_NAMES_CLASSES = re.compile("(?i)class|category|分類|カテゴリ")
+_NAMES_SCORES = re.compile("(?i)score|スコア|点数")
 
 
 class Example(NamedTuple):
@@ -27,10 +31,18 @@ class Example(NamedTuple):
 
 def read_split(
     arguments: argparse.Namespace, settings: TrainingSettings
-) -> tuple[list[Example], list[Example], list[str]]:
-    """The training examples, the validation examples, and the labels."""
-    examples = _read(arguments.file, arguments)
-    validation = _read(arguments.validation, arguments) if arguments.validation else []
+) -> tuple[list[Example], list[Example], Objective]:
+    """The training examples, the validation examples, and what is to be learnt of them."""
+    examples, column = _read(arguments.file, arguments)
+    validation = _read(arguments.validation, arguments)[0] if arguments.validation else []
+    if settings.task == "regression" or (settings.task == "auto" and _are_scores(examples, column)):
+        if wrong := next((one for one in examples + validation if as_score(one.label) is None), None):
+            raise InputError(f"{wrong.origin} has the label {wrong.label[:40]!r}, and a regression needs a number")
+        if len({as_score(one.label) for one in examples}) < 2:
+            raise InputError(f"{arguments.file} has only the score {examples[0].label}; a regression needs several")
+        if not validation:
+            examples, validation = stratified(examples, [""] * len(examples), settings)
+        return examples, validation, Scores(column, [one.label for one in examples])
     usual = _usual_spellings([example.label for example in examples], [example.label for example in validation])
     examples, validation = ([one._replace(label=usual[one.label]) for one in part] for part in (examples, validation))
     counts = Counter(example.label for example in examples)
@@ -39,15 +51,37 @@ def read_split(
     if validation:
         if unseen := next((example for example in validation if example.label not in counts), None):
             raise InputError(f"{unseen.origin} has the label {unseen.label!r}, which no training text has")
-        return examples, validation, sorted(counts)
-    return *stratified(examples, settings.validation_share, settings.seed), sorted(counts)
+    else:
+        examples, validation = stratified(examples, [one.label for one in examples], settings)
+    return examples, validation, Classes([one.label for one in examples], settings.class_weights)
 
 
-def stratified(examples: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """Each class gives its share, and has at least one example on each side."""
+def _are_scores(examples: list[Example], column: str) -> bool:
+    """Whole numbers may as well name classes, so for those the user is asked, unless something else tells."""
+    labels = {comparable(example.label) for example in examples}
+    scores = {score for score in map(as_score, labels) if score is not None}
+    are_all_numbers = all(as_score(label) is not None for label in labels)
+    # A stray "N/A" among many fractions doesn't make each of them a class.
+    if sum(score % 1 != 0 for score in scores) > (0 if are_all_numbers else len(labels) / 2) and len(scores) > 2:
+        return True
+    if not are_all_numbers or len(scores) <= 2 or scores == {0, 1, 2} or _NAMES_CLASSES.search(column):
+        return False
+    if _NAMES_SCORES.search(column):
+        return True
+    raise InputError(
+        f"the labels are {len(scores)} whole numbers from {min(scores):g} to {max(scores):g}; "
+        "pass --task regression if they are scores, or --task classification if they name classes"
+    )
+
+
+def stratified(
+    examples: list[Example], strata: list[str], settings: TrainingSettings
+) -> tuple[list[Example], list[Example]]:
+    """Each stratum gives its share, and has at least one example on each side."""
+    share, seed = settings.validation_share, settings.seed
     classes: dict[str, list[int]] = {}
     for at in np.random.default_rng(seed).permutation(len(examples)).tolist():
-        classes.setdefault(examples[at].label, []).append(at)
+        classes.setdefault(strata[at], []).append(at)
     validation: set[int] = set()
     for label, members in classes.items():
         if len(members) < 2:
@@ -59,11 +93,12 @@ def stratified(examples: list[Example], share: float, seed: int) -> tuple[list[E
     return [one for at, one in enumerate(examples) if at not in validation], [examples[at] for at in sorted(validation)]
 
 
-def _read(path: Path, arguments: argparse.Namespace) -> list[Example]:
+def _read(path: Path, arguments: argparse.Namespace) -> tuple[list[Example], str]:
+    """Also return the name of the labels' column."""
     columns = [
         text_column("--text-column", arguments.text_column),
         *([Column("--pair-column", arguments.pair_column)] if arguments.pair_column else []),
-        Column("--label-column", arguments.label_column, ("label", "class", "category", "ラベル", "分類", "カテゴリ")),
+        label_column(arguments.label_column),
     ]
     table = Table(InputFile.local(path), columns, Layout.of(arguments))
     print(table.describe())
@@ -79,7 +114,7 @@ def _read(path: Path, arguments: argparse.Namespace) -> list[Example]:
         raise InputError(f"{path} has no texts")
     if blank:
         print(f"{path}: {blank:,} rows with a blank text skipped")
-    return examples
+    return examples, table.chosen_names[-1]
 
 
 def _usual_spellings(training: list[str], validation: list[str]) -> dict[str, str]:
@@ -87,14 +122,8 @@ def _usual_spellings(training: list[str], validation: list[str]) -> dict[str, st
     counts = Counter(training)
     classes: dict[str, list[str]] = {}
     for label in sorted(dict.fromkeys(training + validation), key=counts.__getitem__, reverse=True):
-        classes.setdefault(_comparable(label), []).append(label)
+        classes.setdefault(comparable(label), []).append(label)
     for spellings in classes.values():
         if len(spellings) > 1:
             print(f"the labels {' and '.join(map(repr, spellings))} are taken as one class, {spellings[0]!r}")
     return {label: spellings[0] for spellings in classes.values() for label in spellings}
-
-
-def _comparable(label: str) -> str:
-    """The label without case, width, invisible characters, or the .0 that pandas adds to whole numbers."""
-    visible = "".join(character for character in label if unicodedata.category(character) != "Cf")
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(unicodedata.normalize("NFKC", visible).casefold().split()))

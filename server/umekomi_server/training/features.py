@@ -12,6 +12,7 @@ from umekomi_server.embedder import Embedder
 from umekomi_server.outputs.plan import Plan
 from umekomi_server.spec.tokens import TOKEN_BYTES, WINDOW_START, as_array
 from umekomi_server.training.examples import Example
+from umekomi_server.training.objectives import Objective
 from umekomi_shared.errors import InputError, UmekomiError
 from umekomi_shared.options import Options
 from umekomi_shared.texts import checked
@@ -22,11 +23,10 @@ MAX_BYTES_IN_MEMORY = 1 << 30
 class Features:
     """A long text gives several windows, each with the text's label."""
 
-    def __init__(self, examples: list[Example], labels: list[str], embedder: Embedder, frozen: int, scratch: Path):
+    def __init__(self, examples: list[Example], objective: Objective, embedder: Embedder, frozen: int, scratch: Path):
         options = Options(pooling_layer=(max(frozen, 1) - 1,), pooling_strategy="NONE", prompt="")
         plan = embedder.pipeline.plan_of(options.packed)
-        numbers = {label: number for number, label in enumerate(labels)}
-        self.labels = np.array([numbers[example.label] for example in examples])
+        self.targets = objective.targets([example.label for example in examples])
         encoded = _encode(examples, embedder, plan)
         self.tokens = as_array(b"".join(encoded))
         self.starts = np.flatnonzero(self.tokens & WINDOW_START)

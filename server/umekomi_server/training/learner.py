@@ -11,17 +11,19 @@ from umekomi_server.model.transformers_encoder import load_transformer, padded_i
 from umekomi_server.model.weights import Weights
 from umekomi_server.spec.files import ModelFiles
 from umekomi_server.training.features import Features
+from umekomi_server.training.objectives import Objective
 from umekomi_shared.errors import SetupError
 
 _HEADS = ("classifier", "pre_classifier", "pooler", "head")
 
 
 class Learner:
-    def __init__(self, files: ModelFiles, labels: list[str], depth: int, frozen: int, device: torch.device) -> None:
+    def __init__(self, files: ModelFiles, objective: Objective, depth: int, frozen: int, device: torch.device) -> None:
+        self.objective, labels = objective, objective.outputs
         config = {name: value for name, value in files.config.items() if name not in ("num_labels", "_name_or_path")}
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: number for number, label in enumerate(labels)}
-        config["problem_type"] = "single_label_classification"
+        config["problem_type"] = objective.problem_type
         self.model = load_transformer(config, Weights(files, files.encoder_folder), True, _HEADS)[0].to(device)
         modules = dict(self.model.base_model.named_modules())
         layers = next(

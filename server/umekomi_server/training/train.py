@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import transformers
 from tqdm import tqdm
 
@@ -27,7 +26,7 @@ from umekomi_server.text import sentencepiece_files
 from umekomi_server.training.examples import read_split
 from umekomi_server.training.features import Features
 from umekomi_server.training.learner import Learner
-from umekomi_server.training.scores import Scores
+from umekomi_server.training.objectives import Verdict
 from umekomi_shared.errors import InputError
 
 _TOKENIZER_FILES = [
@@ -40,8 +39,8 @@ _TOKENIZER_FILES = [
 def train(arguments: argparse.Namespace, model_settings: dict[str, Any], settings: TrainingSettings) -> None:
     output: Path = arguments.output
     _check_free(output)
-    training, validation, labels = read_split(arguments, settings)
-    print(f"{len(training):,} texts to train on, {len(validation):,} to validate on, {len(labels)} labels", flush=True)
+    training, validation, objective = read_split(arguments, settings)
+    print(f"{len(training):,} texts to train on, {len(validation):,} to validate on, {objective}", flush=True)
     output.parent.mkdir(parents=True, exist_ok=True)
     with (
         _locked_output(output),
@@ -57,17 +56,22 @@ def train(arguments: argparse.Namespace, model_settings: dict[str, Any], setting
             raise InputError(f"--train-layers is {asked}; it must be from 0 to {depth}, or all")
         frozen = 0 if asked == "all" else depth - int(asked)
         torch.manual_seed(settings.seed)
-        learner = Learner(embedder.pipeline.files, labels, depth, frozen, embedder.engine.model.device.torch_device)
-        parts = [Features(part, labels, embedder, frozen, Path(scratch)) for part in (training, validation)]
+        learner = Learner(embedder.pipeline.files, objective, depth, frozen, embedder.engine.model.device.torch_device)
+        parts = [Features(part, objective, embedder, frozen, Path(scratch)) for part in (training, validation)]
         learner.skip_frozen_layers(parts[0])
         usual_rate = {0: 2e-3, 1: 4e-4}.get(depth - frozen, 5e-5)
         rate = usual_rate if settings.learning_rate is None else settings.learning_rate
-        epoch, scores = _fit(learner, parts[0], parts[1], settings, rate)
+        epoch, verdict = _fit(learner, parts[0], parts[1], settings, rate)
+        objective.finish(learner.model)
         unfinished = Path(scratch, "model")
         _save(learner, embedder, unfinished)
         _move_into_place(unfinished, output)
-    print(f"kept epoch {epoch}: {scores}", scores.confusion_table(labels), sep="\n")
-    print(f"serve it with: umekomi-server serve --model {output}")
+    print(f"kept epoch {epoch}: {verdict.figures}", *verdict.details, sep="\n")
+    if verdict.failing:
+        print(f"On the validation texts this model is no better than {verdict.failing}.")
+        print(f"It is in {output}, but before you use it, try more texts, --epochs or --train-layers.")
+    else:
+        print(f"serve it with: umekomi-server serve --model {output}")
 
 
 def _check_free(output: Path) -> None:
@@ -92,20 +96,20 @@ def _move_into_place(model: Path, output: Path) -> None:
 
 def _fit(
     learner: Learner, training: Features, validation: Features, settings: TrainingSettings, rate: float
-) -> tuple[int, Scores]:
+) -> tuple[int, Verdict]:
     """Leaves the model as it was after its best epoch."""
     random, parameters = np.random.default_rng(settings.seed), list(learner.parameters.values())
     optimizer = torch.optim.AdamW(parameters, rate, fused=True)
     steps = settings.epochs * len(training.batches(settings.batch_size))
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 16, steps)
-    history: list[tuple[float, float, int, Scores]] = []
+    history: list[tuple[tuple[float, ...], int, Verdict]] = []
     for epoch in range(1, settings.epochs + 1):
         learner.model.train()
         total = 0.0
         for windows in tqdm(training.batches(settings.batch_size, random), f"epoch {epoch}", leave=False, disable=None):
             logits = learner.logits(training, windows)
-            labels = torch.from_numpy(training.labels[training.example_of_window[windows]])
-            loss = F.cross_entropy(logits, labels.to(logits.device))
+            targets = torch.from_numpy(training.targets[training.example_of_window[windows]])
+            loss = learner.objective.loss(logits, targets.to(logits.device))
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -114,24 +118,24 @@ def _fit(
             total += loss.item() * len(windows)
         if not np.isfinite(total):
             raise InputError("the loss is no longer finite; lower --learning-rate")
-        scores = _validate(learner, validation)
-        print(f"epoch {epoch}: training loss {total / len(training.starts):.4f}, {scores}", flush=True)
-        history.append((scores.macro_f1, -scores.loss, epoch, scores))
-        if max(history)[2] == epoch:
+        verdict = _validate(learner, validation)
+        print(f"epoch {epoch}: training loss {total / len(training.starts):.4f}, {verdict.figures}", flush=True)
+        history.append((verdict.merit, epoch, verdict))
+        if max(history)[1] == epoch:
             best = learner.snapshot()
     learner.model.load_state_dict(best, strict=False)
-    return max(history)[2:]
+    return max(history)[1:]
 
 
 @torch.no_grad()
-def _validate(learner: Learner, features: Features) -> Scores:
+def _validate(learner: Learner, features: Features) -> Verdict:
     """A text's windows are merged as the server merges them."""
     learner.model.eval()
     by_window = np.empty((len(features.starts), learner.model.config.num_labels), np.float32)
     for windows in features.batches(32):
-        by_window[windows] = learner.logits(features, windows).softmax(1).cpu().numpy()
+        by_window[windows] = learner.objective.predictions(learner.logits(features, windows)).cpu().numpy()
     partials = PartialRows(by_window, features.lengths, np.diff(features.example_of_window, prepend=-1) > 0)
-    return Scores.of(merge(partials, ("mean",)), features.labels)
+    return learner.objective.judge(merge(partials, ("mean",)), features.targets)
 
 
 def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
@@ -145,6 +149,7 @@ def _save(learner: Learner, embedder: Embedder, folder: Path) -> None:
             (folder / name).write_bytes(files.read(files.encoder_folder + name))
     record = {"segmenter": tokenizer.segmenter, "normalization": tokenizer.normalization, "lower_case": spec.lower_case}
     record |= {} if tokenizer.word_form == "surface" else {"word_form": tokenizer.word_form}
+    record |= {"pooling": {"layers": spec.layers, "strategy": spec.strategy, "normalize": spec.normalize}}
     # A classifier that is trained further keeps its format, since that decides how it reads text.
     version = files.json(TRAINING_RECORD).get("format", TRAINING_RECORD_FORMAT)
     (folder / TRAINING_RECORD).write_text(
