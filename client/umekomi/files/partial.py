@@ -29,7 +29,9 @@ def check_writable(output: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def writing(output: Path, writer: Writer, job: str, overwrite: bool) -> Iterator[PartialOutput]:
+def writing(
+    output: Path, writer: Writer, job: str, overwrite: bool, can_resume: bool = True
+) -> Iterator[PartialOutput]:
     """The output appears, whole, when the block ends well. Until then no other run can touch any of its files."""
     with locked(output):
         check_writable(output, overwrite)  # Another run may have finished while this one read its input.
@@ -38,7 +40,7 @@ def writing(output: Path, writer: Writer, job: str, overwrite: bool) -> Iterator
             with contextlib.closing(partial):
                 yield partial
         except BaseException:
-            if not partial.rows:
+            if not (can_resume and partial.rows):
                 partial.remove()
             raise
         partial.publish(overwrite)

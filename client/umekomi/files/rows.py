@@ -50,11 +50,11 @@ def import_extra(module: str, purpose: str) -> Any:
 
 
 @contextlib.contextmanager
-def reading_as(kind: str) -> Iterator[None]:
+def reading_as(kind: str, advice: str = "; name what it is with --format") -> Iterator[None]:
     """Turn any error into an InputError, as libraries raise errors of any type for a damaged file."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"it can't be read as {kind} ({error}); name what it is with --format") from None
+        raise InputError(f"it can't be read as {kind} ({error}){advice}") from None

@@ -1,0 +1,191 @@
+"""`umekomi search`: each query's best matches in a corpus."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from umekomi import BertClient, InputError, methods
+from umekomi.cli.asking import CHUNK_OPTIONS, encoded_blocks, pooling_options, prompt_options, reranked
+from umekomi.cli.files import Input, named_columns, progress_bar, record_for, say, table_writer, write_table
+from umekomi.files.layout import Layout
+from umekomi.files.record import text_hashes
+from umekomi.files.tables import Column, text_column
+from umekomi.files.vector_files import Block, VectorFile
+from umekomi.files.writers import Columns
+from umekomi.nearest import TopK, unit
+from umekomi_shared.options import Options
+
+QUERY_NAMES = ("query", "question", "クエリ", "質問")
+# These change no cosine, or only how a document was cut, which no query depends on. The prompt has its own check.
+_NO_MATTER = ("method", "normalize", "dtype", "overflow", "prompt", "prompt_name")
+
+
+class _Queries(NamedTuple):
+    rows: list[int]
+    ids: list[str] | None
+    texts: list[str]
+    vectors: np.ndarray
+
+
+class _Corpus(NamedTuple):
+    """All that is kept of it, by the place of each document, or for `spans` of each chunk."""
+
+    rows: np.ndarray
+    ids: list[Any] | None
+    hashes: np.ndarray | None
+    spans: np.ndarray | None
+
+
+def run(client: BertClient, arguments: argparse.Namespace) -> None:
+    if (arguments.queries is None) == (arguments.query is None):
+        raise InputError("give either a file of queries, or --query TEXT")
+    writer, layout = table_writer(arguments, arguments.queries, arguments.corpus, arguments.texts), Layout.of(arguments)
+    stored = VectorFile(Path(arguments.corpus)) if VectorFile.is_at(arguments.corpus, layout) else None
+    source = arguments.texts if stored else arguments.corpus  # of the texts
+    if arguments.texts and not stored:
+        raise InputError("--texts is for a corpus of vectors, and this one has its texts")
+    if arguments.rerank:
+        if not source:
+            raise InputError("--rerank needs the texts; with --texts, name the file that was encoded")
+        client.rerank("", [], model=arguments.rerank)  # A wrong name fails now, before the long work.
+    status = client.status()
+    options = pooling_options(arguments, chunks=True) | prompt_options("document", arguments.document_prompt, status)
+    if stored:
+        _check(stored, client, arguments, options, status)
+    with contextlib.ExitStack() as stack:
+        texts = None
+        if source:
+            columns = [text_column("--column", arguments.column)._replace(keeps_spaces=True)]
+            columns += named_columns(("--id-column", arguments.id_column))
+            texts = stack.enter_context(contextlib.closing(Input.read(source, columns, layout, arguments.output)))
+        # The flags that say how to read a file are the corpus's, and also the queries' if that is of the same kind.
+        is_alike = not source or Path(source).suffix == Path(arguments.queries or "").suffix
+        queries = _read_queries(client, arguments, layout if is_alike else Layout(), status)
+        best = TopK(queries.vectors, max(arguments.top_matches, arguments.candidates if arguments.rerank else 0))
+        if stored:
+            corpus = _scan(stored.blocks(), best, progress_bar(arguments, stored.count, "document"))
+        elif texts:
+            corpus = _scan(
+                encoded_blocks(client, texts, options), best, progress_bar(arguments, texts.count, "document")
+            )
+        cells = _cells(texts, corpus, best, stored) if texts else None
+    if arguments.rerank and cells:
+        candidates = [[cells[document][0] for document in own] for own in best.documents.tolist()]
+        with progress_bar(arguments, best.documents.size, "pair") as bar:
+            order, best.scores = reranked(client, arguments.rerank, queries.texts, candidates, bar.update)
+        best.documents, best.chunks = (np.take_along_axis(one, order, 1) for one in (best.documents, best.chunks))
+    count = write_table(arguments, writer, _matches(queries, corpus, best, cells, arguments))
+    say(f"{count:,} matches written")
+
+
+def _check(
+    stored: VectorFile, client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], status: Any
+) -> None:
+    """Refuse vectors that the queries' can't be compared with."""
+
+    def with_prompt(given: Options) -> Options:
+        named = status["prompts"].get(given.prompt_name, status["default_prompt"])
+        return dataclasses.replace(given, prompt=named if given.prompt is None else given.prompt)
+
+    if not stored.record:
+        raise InputError(f"{stored.name} has no record of the model that made it; encode the texts again")
+    if not (stored.has_one_per_row or stored.has_chunks):
+        raise InputError(f"{stored.name} has a vector for each token; encode the texts with another --pooling-strategy")
+    if arguments.texts and not stored.has_row_numbers:
+        raise InputError(f"the rows of {stored.name} are in a corpus job's order, so they can't be matched to --texts")
+    wanted = record_for(client, with_prompt(Options.checked("encode_chunks", options)))
+    record = stored.record._replace(options=with_prompt(stored.record.options))
+    not_asked = [name for name in CHUNK_OPTIONS if getattr(arguments, name) is None]
+    record.refuse_other(wanted, stored.name, [*_NO_MATTER, *not_asked])
+    if record.options.prompt != wanted.options.prompt:
+        advice = f"encode the texts again with --prompt {wanted.options.prompt!r}"
+        raise InputError(
+            f"{stored.name} was made with the prompt {record.options.prompt!r}, and not with that for documents; "
+            f"{advice}, or pass --document-prompt {record.options.prompt!r} to search it as it is"
+        )
+
+
+def _read_queries(client: BertClient, arguments: argparse.Namespace, layout: Layout, status: Any) -> _Queries:
+    options = pooling_options(arguments) | prompt_options("query", arguments.query_prompt, status)
+    if arguments.queries is None:
+        return _Queries(
+            [1], None, [arguments.query], unit(client.run(methods.pooled_vectors([arguments.query], **options)))
+        )
+    column = text_column("--query-column", arguments.query_column)
+    columns = [Column(column.flag, column.name, (*QUERY_NAMES, *column.usual))]
+    columns += named_columns(("--query-id-column", arguments.query_id_column))
+    with (
+        contextlib.closing(Input.read(arguments.queries, columns, layout, arguments.output)) as rows,
+        rows.naming_rows(),
+    ):
+        numbers, cells = map(list, zip(*rows))
+        texts, ids = [own[0] for own in cells], [own[-1] for own in cells] if arguments.query_id_column else None
+        is_shown = not arguments.no_progress and len(texts) > 1000
+        return _Queries(
+            numbers, ids, texts, unit(client.run(methods.pooled_vectors(texts, progress=is_shown, **options)))
+        )
+
+
+def _scan(blocks: Iterator[Block], best: TopK, bar: Any) -> _Corpus:
+    seen = []
+    with bar:
+        for block in blocks:
+            best.add(unit(block.vectors), block.bounds)
+            seen.append(_Corpus(block.rows.copy(), block.ids, block.hashes, block.spans))
+            bar.update(len(block.rows))
+    rows, ids, hashes, spans = zip(*seen)
+    return _Corpus(
+        np.concatenate(rows),
+        None if ids[0] is None else [id for some in ids for id in some],
+        *(None if parts[0] is None else np.concatenate(parts) for parts in (hashes, spans)),
+    )
+
+
+def _cells(texts: Input, corpus: _Corpus, best: TopK, stored: VectorFile | None) -> dict[int, list[str]]:
+    """The cells of each document that was found, by its place."""
+    places = {corpus.rows[place]: place for place in np.unique(best.documents).tolist()}
+    cells = {places[number]: own for number, own in texts if number in places}
+    if stored and corpus.hashes is not None:
+        for number, place in places.items():
+            text = cells[place][0] if place in cells else None
+            if text is None or text_hashes([text if stored.has_chunks else text.strip()]) != corpus.hashes[place]:
+                raise InputError(
+                    f"row {number} of {texts.name} is not the text that {stored.name} was made from; "
+                    "check --column, or bring the vectors up to date with --reuse"
+                )
+    return cells
+
+
+def _matches(
+    queries: _Queries, corpus: _Corpus, best: TopK, cells: dict[int, list[str]] | None, arguments: argparse.Namespace
+) -> Iterator[Columns]:
+    top = min(arguments.top_matches, best.scores.shape[1])
+    step = max(1, 1024 // top)
+    for start in range(0, len(queries.rows), step):
+        part = slice(start, start + step), slice(top)
+        documents = best.documents[part].ravel().tolist()
+        owners = [start + at // top for at in range(len(documents))]
+        columns: Columns = {"row": [queries.rows[owner] for owner in owners]}
+        if queries.ids:
+            columns["id"] = [queries.ids[owner] for owner in owners]
+        columns |= {
+            "rank": [at % top + 1 for at in range(len(documents))],
+            "match_row": corpus.rows[documents].tolist(),
+        }
+        if cells and arguments.id_column:
+            columns["match_id"] = [cells[document][-1] for document in documents]
+        elif corpus.ids:
+            columns["match_id"] = [corpus.ids[document] for document in documents]
+        columns["score"] = best.scores[part].ravel()
+        if corpus.spans is not None:
+            columns["span"] = corpus.spans[best.chunks[part].ravel()].tolist()
+        if cells:
+            columns["text"] = [cells[document][0] for document in documents]
+        yield columns
