@@ -7,6 +7,7 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
@@ -14,7 +15,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from support.corpus import LONG, distinct
-from support.processes import STAND_IN, UMEKOMI_SERVER, wait_for
+from support.processes import STAND_IN, UMEKOMI, UMEKOMI_SERVER, wait_for
 from support.reference import assert_same
 from umekomi import InputError, ModelChangedError
 from umekomi.files.layout import Layout
@@ -66,6 +67,48 @@ def test_the_output_is_the_servers_with_each_id_once_though_actors_are_killed(ti
     assert list(table["id"]) == list(range(count))
     assert_same(list(table["vector"]), [client.encode(TEXTS)] * 80)
     assert not descendants("dashboard/dashboard.py") + descendants("UsageCollection")
+
+
+def test_a_killed_job_goes_on_where_it_stopped_and_its_output_can_be_searched(tiny, server, client, cluster, tmp_path):
+    """Its ids and its texts repeat, so only the rows' positions tell what is left."""
+    rows = pd.DataFrame({"id": np.arange(30_000) % 700, "text": [TEXTS[at % 700] for at in range(30_000)]})
+    rows.to_parquet(tmp_path / "in.parquet", row_group_size=7000)
+    command = [UMEKOMI_SERVER, "corpus", "in.parquet", "--output", "out", "--address", cluster.address]
+    with subprocess.Popen([*command, "--model", tiny.folder, "--precision", "float32"], cwd=tmp_path) as job:
+        wait_for(lambda: list(tmp_path.glob("out/*.parquet")) or job.poll() is not None, 200)
+        job.kill()
+    wait_for(lambda: not descendants("MapBatches"))
+    before = {file: file.stat().st_mtime_ns for file in tmp_path.glob("out/*.parquet")}
+    assert 0 < len(pd.read_parquet(tmp_path / "out")) < len(rows)
+
+    def run(**settings):
+        return embed_corpus(
+            tmp_path / "in.parquet", tmp_path / "out", model=tiny.folder, precision="float32", **settings
+        )
+
+    with pytest.raises(InputError, match="stopped job whose input or options were not these"):
+        run(options={"normalize": True})
+    with pytest.raises(ModelChangedError, match="stopped job's vectors with the fingerprint"):
+        run(max_seq_len=32)
+    run()
+    assert before.items() < {file: file.stat().st_mtime_ns for file in tmp_path.glob("out/*.parquet")}.items()
+    assert [file.name for file in tmp_path.glob("out/_*")] == ["_SUCCESS"]
+    table = pd.read_parquet(tmp_path / "out")
+    assert list(table["id"]) == list(rows["id"])
+    assert_same(list(table["vector"]), client.encode(rows["text"]))
+    search = [
+        UMEKOMI,
+        "search",
+        "--query",
+        TEXTS[5],
+        "--in",
+        tmp_path / "out",
+        "--top",
+        "1",
+        "--server",
+        server.address,
+    ]
+    assert json.loads(subprocess.check_output(search))["match_id"] == 5
 
 
 def test_json_lines_keep_their_ids_as_text(tiny, client, cluster, tmp_path):

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow
 import ray
 
+from umekomi.files.record import HASH_COLUMN, text_hashes
+from umekomi_server.corpus.reading import POSITION_COLUMN
 from umekomi_server.pipeline import ModelInfo, Pipeline, Stage, TokenizerInfo
 from umekomi_server.settings import ModelSettings
 from umekomi_server.spec.model_spec import ModelSpec
@@ -79,7 +81,9 @@ class Tokenize(_Stage):
             cells = ["" if text is None else text for text in table[self._setup.text_column].to_pylist()]
             tokens = self._tokenizer.encode(self._tokenizer.checked(cells, False), self._plan.text_options)
         column = pyarrow.array(tokens, pyarrow.large_binary())
-        return table.select(self._setup.kept_columns).append_column(_TOKENS_COLUMN, column)
+        kept = table.select([*self._setup.kept_columns, POSITION_COLUMN])
+        hashes = pyarrow.array(text_hashes(cell.strip() if isinstance(cell, str) else cell for cell in cells))
+        return kept.append_column(HASH_COLUMN, hashes).append_column(_TOKENS_COLUMN, column)
 
 
 class Embed(_Stage):
@@ -103,4 +107,4 @@ class Embed(_Stage):
             frames = self._engine.run_chunk(self._plan, pieces)
         values = np.frombuffer(b"".join(frames), self._plan.options.dtype)
         vectors = pyarrow.FixedSizeListArray.from_arrays(values, self._plan.width)
-        return table.select(self._setup.kept_columns).append_column("vector", vectors)
+        return table.drop_columns(_TOKENS_COLUMN).add_column(len(self._setup.kept_columns), "vector", vectors)
