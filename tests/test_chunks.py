@@ -61,6 +61,12 @@ def test_it_cuts_at_sentence_ends_then_at_commas_then_between_words(tiny, embedd
     assert all(part.count("東京") * 2 == len(part) for part in check(embedder, "東京" * 30, 9))
 
 
+def test_quotations_titles_and_white_space_end_no_chunk(default_model):
+    sentences = ["雨が降っている。", "「行くの？」と彼は聞いた。", "It is raining now. ", "Ask Dr. Jones about it."]
+    assert check(default_model, "".join(sentences), 13) == sentences
+    assert len(check(default_model, " " * 300 + CAT + "\n" * 300 + CAT * 3, 12)) == 4
+
+
 def test_overlap_repeats_whole_sentences_where_they_fit(tiny, embedder):
     size = len(tiny.tokenizer.tokenize(CAT))
     found = embedder.encode_chunks(CAT * 7, chunk_tokens=3 * size + 2, overlap=size + 1)

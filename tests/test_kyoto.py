@@ -5,6 +5,7 @@ import os
 import pickle
 import shlex
 import shutil
+import struct
 import warnings
 
 import numpy as np
@@ -162,7 +163,7 @@ def test_torchs_old_format_gives_the_tensors_that_were_saved_or_an_error():
     torch.save(state, saved := io.BytesIO(), _use_new_zipfile_serialization=False)
     torch.testing.assert_close(legacy_checkpoint.load(io.BytesIO(saved.getvalue())), state, rtol=0, atol=0)
     for length in range(0, saved.tell(), 7):
-        with pytest.raises((EOFError, pickle.UnpicklingError, RuntimeError)):
+        with pytest.raises((EOFError, pickle.UnpicklingError, struct.error, IndexError)):
             legacy_checkpoint.load(io.BytesIO(saved.getvalue()[:length]))
 
 

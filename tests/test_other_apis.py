@@ -174,6 +174,32 @@ def test_each_way_of_asking_for_a_prompt(post, client, path, body):
     assert_same(rows, client.encode(["猫"], prompt="文章: ", normalize=True))
 
 
+def test_a_prefix_that_the_caller_adds_is_not_doubled_and_prompt_name_comes_first(post, client):
+    expected = client.encode(["猫"], prompt="文章: ", normalize=True)
+    assert_same(post("/embed", model=f"{EMBED}:document", inputs="文章: 猫"), expected)
+    assert_same(post("/embed", model=f"{EMBED}:query", inputs="猫", parameters={"prompt_name": "document"}), expected)
+    assert_same(client.encode(["猫"], input_type="document", normalize=True), expected)
+
+
+def test_a_path_names_a_model_before_any_route_but_the_pages(http, post):
+    assert (
+        post("/v1/embeddings", input="猫")["model"]
+        == post("/api/embed", model="any:latest", input="猫")["model"]
+        == EMBED
+    )
+    assert http.get(f"/models/{EMBED}/v1/models/rank").json()["id"] == "rank"
+    assert http.get("/models/rank/health").status_code == 200
+    assert {http.get(f"/models/{rest}").status_code for rest in ("rank/", "rank/typo", "absent/health")} == {404}
+
+
+def test_any_document_can_be_returned(http):
+    document = {"text": "猫", "id": 2**70, "note": "\ud800"}
+    reply = http.post(
+        "/v2/rerank", content=json.dumps({"query": "猫", "documents": [document], "return_documents": True})
+    )
+    assert reply.json()["results"][0]["document"] == document
+
+
 def test_a_model_without_prompts_reads_queries_as_any_text(post):
     assert post("/embed", model="rank:query", inputs="猫") == post("/embed", model="rank", inputs="猫")
 
@@ -186,6 +212,7 @@ def test_a_model_without_prompts_reads_queries_as_any_text(post):
         ({"inputs": [1, 2]}, 422, "Validation", "token ids"),
         ({"inputs": ["猫", None]}, 422, "Validation", "inputs[1] is None"),
         ({"inputs": "猫", "truncate": True, "truncation_direction": "Left"}, 422, "Validation", "must be right"),
+        ({"inputs": "猫", "truncation_side": "left"}, 422, "Validation", "must be right"),
         ({"inputs": "猫", "truncate_prompt_tokens": 9}, 422, "Validation", "--max-seq-len"),
         ({"inputs": "猫", "output_dtype": "int8"}, 422, "Validation", "output_dtype would change"),
         ({"inputs": "猫", "input_type": "image"}, 422, "Validation", "choose from query, document"),

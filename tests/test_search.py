@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import subprocess
 
 import numpy as np
@@ -16,7 +17,11 @@ from support.processes import UMEKOMI
 from support.reference import assert_same
 
 EMBED = "team/embed"
-DOCUMENTS = [*distinct(40), "  " + "".join(distinct(30, seed=2)), "=1+1"]
+_chooser = random.Random(0)
+_SENTENCES = [
+    "と".join(_chooser.choices(["猫", "犬", "東京", "学校", "映画", "雨"], k=8)) + "。" for _ in range(70)
+]  # no ties
+DOCUMENTS = [*_SENTENCES[:40], "  " + "".join(_SENTENCES[40:]), "=1+1"]
 QUERIES = ["猫が走る", "雨が降っている", "東京の学校"]
 
 
@@ -66,7 +71,7 @@ def test_search_gives_each_documents_best_chunk_from_texts_or_from_vectors(umeko
     ]
     search = "search queries.jsonl --query-id-column qid --top 100"
     assert printed(umekomi(f"{search} --in docs.csv --id-column key")).to_dict("records") == expected
-    umekomi("encode-chunks docs.csv --id-column key --prompt-name document -o chunks.parquet")
+    umekomi("encode-chunks docs.csv --id-column key --input-type document -o chunks.parquet")
     assert printed(umekomi(f"{search} --in chunks.parquet --texts docs.csv")).to_dict("records") == expected
     assert "text" not in printed(umekomi(f"{search} --in chunks.parquet"))
     umekomi(f"{search} --in docs.csv -o found.csv")
@@ -93,7 +98,7 @@ def test_other_vectors_are_neither_searched_nor_reused(umekomi):
         assert "with the fingerprint" in umekomi(command, "other-model.parquet", code=1).stderr
         assert "--pooling-layer was 0, and is now not given" in umekomi(command, "other-layer.parquet", code=1).stderr
     umekomi("encode docs.csv -o as-queries.parquet")
-    assert "--prompt '文章: '" in umekomi("search --query 猫 --in as-queries.parquet", code=1).stderr
+    assert "--input-type document" in umekomi("search --query 猫 --in as-queries.parquet", code=1).stderr
     assert len(printed(umekomi("search --query 猫 --in as-queries.parquet --document-prompt", "クエリ: "))) == 10
 
 

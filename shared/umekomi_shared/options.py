@@ -25,7 +25,7 @@ _STRATEGIES = ("REDUCE_MEAN", "REDUCE_MAX", "REDUCE_MEAN_MAX", "CLS_TOKEN", "SEP
 _STRATEGY_ALIASES = {"CLS": "CLS_TOKEN", "FIRST_TOKEN": "CLS_TOKEN", "SEP": "SEP_TOKEN", "LAST_TOKEN": "SEP_TOKEN"}
 _MAX_LAYERS = 64
 
-_PROMPT_OPTIONS = ("prompt", "prompt_name")
+_PROMPT_OPTIONS = ("prompt", "prompt_name", "input_type")
 _TEXT_OPTIONS = ("overflow", *_PROMPT_OPTIONS, "is_tokenized")
 _POOLING_OPTIONS = ("pooling_layer", "layer_weights", "normalize", "dimensions", "dtype")
 _STRATEGY_OPTIONS = ("pooling_strategy", "special_tokens")
@@ -93,6 +93,9 @@ class Options:
         128, Number(int, 8, 1_000_000), "the most tokens in a chunk, with its special tokens and prompt", repr=False
     )
     overlap: int = _option(0, Number(int, 0, 500_000), "the most tokens that a chunk repeats from the last", repr=False)
+    input_type: str | None = _option(
+        None, String(4096), "query or document: the model's prompt for that, if it has one", repr=False
+    )
     raw_scores: bool = _option(False, Boolean(), "give the logits, with no softmax or sigmoid", repr=False)
 
     @classmethod

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Mapping
 
 from umekomi_shared.errors import InputError
 
@@ -16,12 +15,12 @@ _KINDS = [
 ]
 
 
-def prompt_name_for(kind: Any, prompts: Collection[str]) -> str | None:
-    """`prompts` are the names of the model's. None means that it reads this kind of text as it reads any other."""
-    if isinstance(kind, str) and kind in prompts:
-        return kind
+def prompt_for(kind: str | None, prompts: Mapping[str, str], default: str) -> str:
+    """A model that has no prompt for the kind reads such a text as it reads any other."""
+    if kind is None or kind in prompts:
+        return default if kind is None else prompts[kind]
     for names in _KINDS:
         if kind in names:
-            return next((name for name in names if name in prompts), None)
+            return next((prompts[name] for name in names if name in prompts), default)
     known = ", ".join(dict.fromkeys(["query", "document", *prompts]))
-    raise InputError(f"this model has no prompt for {repr(kind)[:40]}; choose from {known}")
+    raise InputError(f"this model has no prompt for {kind[:40]!r}; choose from {known}")

@@ -14,7 +14,6 @@ from umekomi.cli.files import Input
 from umekomi.files.vector_files import Block
 from umekomi_shared.option_flags import given_options
 from umekomi_shared.options import OPTIONS
-from umekomi_shared.prompt_kinds import prompt_name_for
 
 POOLING_OPTIONS = ("pooling_layer", "pooling_strategy", "layer_weights", "special_tokens", "dimensions")
 CHUNK_OPTIONS = ("chunk_tokens", "overlap")
@@ -28,9 +27,9 @@ def pooling_options(arguments: argparse.Namespace, chunks: bool = False) -> dict
     return options | {name: given.get(name, OPTIONS[name].default) for name in CHUNK_OPTIONS if chunks}
 
 
-def prompt_options(kind: str, prompt: str | None, status: dict[str, Any]) -> dict[str, Any]:
+def prompt_options(kind: str, prompt: str | None) -> dict[str, Any]:
     """The prompt that the user gave, or else the model's own for queries or for documents."""
-    return {"prompt_name": prompt_name_for(kind, status["prompts"])} if prompt is None else {"prompt": prompt}
+    return {"input_type": kind} if prompt is None else {"prompt": prompt}
 
 
 def encoded_blocks(client: BertClient, rows: Input, options: dict[str, Any]) -> Iterator[Block]:

@@ -21,10 +21,11 @@ from umekomi.files.vector_files import Block, VectorFile
 from umekomi.files.writers import Columns
 from umekomi.nearest import TopK, unit
 from umekomi_shared.options import Options
+from umekomi_shared.prompt_kinds import prompt_for
 
 QUERY_NAMES = ("query", "question", "クエリ", "質問")
 # These change no cosine, or only how a document was cut, which no query depends on. The prompt has its own check.
-_NO_MATTER = ("method", "normalize", "dtype", "overflow", "prompt", "prompt_name")
+_NO_MATTER = ("method", "normalize", "dtype", "overflow", "prompt", "prompt_name", "input_type")
 
 
 class _Queries(NamedTuple):
@@ -55,10 +56,9 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         if not source:
             raise InputError("--rerank needs the texts; with --texts, name the file that was encoded")
         client.rerank("", [], model=arguments.rerank)  # A wrong name fails now, before the long work.
-    status = client.status()
-    options = pooling_options(arguments, chunks=True) | prompt_options("document", arguments.document_prompt, status)
+    options = pooling_options(arguments, chunks=True) | prompt_options("document", arguments.document_prompt)
     if stored:
-        _check(stored, client, arguments, options, status)
+        _check(stored, client, arguments, options)
     with contextlib.ExitStack() as stack:
         texts = None
         if source:
@@ -67,7 +67,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
             texts = stack.enter_context(contextlib.closing(Input.read(source, columns, layout, arguments.output)))
         # The flags that say how to read a file are the corpus's, and also the queries' if that is of the same kind.
         is_alike = not source or Path(source).suffix == Path(arguments.queries or "").suffix
-        queries = _read_queries(client, arguments, layout if is_alike else Layout(), status)
+        queries = _read_queries(client, arguments, layout if is_alike else Layout())
         best = TopK(queries.vectors, max(arguments.top_matches, arguments.candidates if arguments.rerank else 0))
         if stored:
             corpus = _scan(stored.blocks(), best, progress_bar(arguments, stored.count, "document"))
@@ -85,13 +85,13 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
     say(f"{count:,} matches written")
 
 
-def _check(
-    stored: VectorFile, client: BertClient, arguments: argparse.Namespace, options: dict[str, Any], status: Any
-) -> None:
+def _check(stored: VectorFile, client: BertClient, arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     """Refuse vectors that the queries' can't be compared with."""
+    status = client.status()
 
     def with_prompt(given: Options) -> Options:
-        named = status["prompts"].get(given.prompt_name, status["default_prompt"])
+        by_kind = prompt_for(given.input_type, status["prompts"], status["default_prompt"])
+        named = status["prompts"].get(given.prompt_name, by_kind)
         return dataclasses.replace(given, prompt=named if given.prompt is None else given.prompt)
 
     if not stored.record:
@@ -105,15 +105,16 @@ def _check(
     not_asked = [name for name in CHUNK_OPTIONS if getattr(arguments, name) is None]
     record.refuse_other(wanted, stored.name, [*_NO_MATTER, *not_asked])
     if record.options.prompt != wanted.options.prompt:
-        advice = f"encode the texts again with --prompt {wanted.options.prompt!r}"
+        flag = "--input-type document" if arguments.document_prompt is None else f"--prompt {wanted.options.prompt!r}"
+        advice = f"encode the texts again with {flag}"
         raise InputError(
             f"{stored.name} was made with the prompt {record.options.prompt!r}, and not with that for documents; "
             f"{advice}, or pass --document-prompt {record.options.prompt!r} to search it as it is"
         )
 
 
-def _read_queries(client: BertClient, arguments: argparse.Namespace, layout: Layout, status: Any) -> _Queries:
-    options = pooling_options(arguments) | prompt_options("query", arguments.query_prompt, status)
+def _read_queries(client: BertClient, arguments: argparse.Namespace, layout: Layout) -> _Queries:
+    options = pooling_options(arguments) | prompt_options("query", arguments.query_prompt)
     if arguments.queries is None:
         return _Queries(
             [1], None, [arguments.query], unit(client.run(methods.pooled_vectors([arguments.query], **options)))

@@ -110,9 +110,9 @@ class Retrieval(Task):
 
     def vectors(self, status: Status, options: dict[str, Any]) -> Vectors:
         arguments = self._arguments
-        for_queries = options | prompt_options("query", arguments.query_prompt, status)
+        for_queries = options | prompt_options("query", arguments.query_prompt)
         queries = self._run(methods.pooled_vectors, list(self._relevant), status, **for_queries)
-        options = options | prompt_options("document", arguments.document_prompt, status)
+        options = options | prompt_options("document", arguments.document_prompt)
         if arguments.no_chunks:
             return [queries, self._run(methods.pooled_vectors, self._documents, status, **options)]
         options = pooling_options(arguments, chunks=True) | options

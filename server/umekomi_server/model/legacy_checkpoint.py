@@ -26,7 +26,8 @@ _DTYPES = {
 }
 
 
-class _Descriptions(pickle.Unpickler):
+# This is the unpickler that is written in Python. That in C would take gigabytes for one damaged index.
+class _Descriptions(pickle._Unpickler):
     """It makes only plain containers. A tensor becomes its storage's key, its offset, its shape and its strides."""
 
     def __init__(self, stream: io.BufferedIOBase, dtypes: dict[str, torch.dtype]) -> None:
@@ -65,6 +66,6 @@ def load(stream: io.BufferedIOBase) -> dict[str, torch.Tensor]:
             raise EOFError("the file is cut short")
     # `as_strided` refuses a tensor that reaches outside its storage.
     return {
-        name: storages[key].as_strided(shape, strides, offset)
+        str(name): storages[key].as_strided(shape, strides, offset)
         for name, (key, offset, shape, strides) in tensors.items()
     }

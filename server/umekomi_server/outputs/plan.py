@@ -28,6 +28,7 @@ from umekomi_server.spec.tokens import (
 )
 from umekomi_shared.errors import InputError, LimitError
 from umekomi_shared.options import Options
+from umekomi_shared.prompt_kinds import prompt_for
 from umekomi_shared.texts import Text, sides
 
 if TYPE_CHECKING:
@@ -186,9 +187,11 @@ def refuse_pairs(texts: list[Text], options: Options) -> None:
 
 
 def _chosen_prompt(spec: ModelSpec, options: Options) -> str:
-    if options.prompt_name is None:
-        return spec.default_prompt if options.prompt is None else options.prompt
+    if options.prompt is not None:
+        return options.prompt
     prompts = dict(spec.prompts)
+    if options.prompt_name is None:
+        return prompt_for(options.input_type, prompts, spec.default_prompt)
     if options.prompt_name not in prompts:
         known = f"its prompts are {', '.join(prompts)}" if prompts else "it has none, so pass the text as prompt="
         raise InputError(f"this model has no prompt named {options.prompt_name[:40]!r}; {known}")
@@ -196,6 +199,6 @@ def _chosen_prompt(spec: ModelSpec, options: Options) -> str:
 
 
 def _known_prompts(spec: ModelSpec, options: Options) -> tuple[str, ...]:
-    if not spec.default_prompt or options.prompt is not None or options.prompt_name is not None:
+    if options.prompt is not None or options.prompt_name is not None or not _chosen_prompt(spec, options):
         return ()
     return tuple(sorted((prompt for _, prompt in spec.prompts if prompt.strip()), key=len, reverse=True))

@@ -83,7 +83,7 @@ class Route(NamedTuple):
     max_reply_bytes: int
     max_length: int
     methods: tuple[str, ...]
-    prompts: tuple[str, ...]  # their names
+    prompts: tuple[tuple[str, str], ...]
     labels: tuple[str, ...]
     gives_logits: bool  # Its head's scores have no softmax or sigmoid.
 

@@ -124,7 +124,7 @@ def _route_to(deployment: Deployment) -> Route:
         deployment.settings.max_reply_bytes,
         spec.max_length,
         tuple(deployment.pipeline.methods),
-        tuple(name for name, _ in spec.prompts),
+        spec.prompts,
         spec.labels,
         spec.scoring is Scoring.REGRESSION,
     )

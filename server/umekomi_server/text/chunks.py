@@ -34,8 +34,14 @@ class _Cut(enum.IntEnum):
 
 
 _COMMA = re.compile(r"[、，､；]\s*|[,;]\s+")
-# A full stop in 3.14 or example.com ends no sentence.
-_SENTENCE_END = re.compile(rf"(?:[{SENTENCE_ENDS}]+|．(?!\d))[{CLOSERS}]*\s*|\.[{CLOSERS}\"']*\s+|\n\s*")
+_SENTENCE_END = re.compile(
+    rf"""(?: [{SENTENCE_ENDS}]++ | ．(?!\d) )
+        (?: (?![{CLOSERS}]) | [{CLOSERS}]++ (?![とっがのをはにも、]) ) \s*  # not before a particle
+    | (?<!\b[A-Z]) (?<!\b[DM][rs]) (?<!\bMrs) \. [{CLOSERS}"']* \s+  # not in 3.14, example.com or Dr. Jones
+    | \n \s*""",
+    re.VERBOSE,
+)
+_SPACE = re.compile(r"\s*")
 _MARK = re.compile(f"[{COMBINING}]")
 _CONTEXT_PER_TOKEN = 8  # characters of the line before, for each token of overlap
 
@@ -81,17 +87,24 @@ class Chunker:
 
     def _next_chunk(self, line: Line, places: _Places, done: int, room: int) -> Chunk:
         while True:
-            start, end = places.next_span(done, room, min(self._overlap, room - 1))
+            # White space around a chunk is never read, so it takes no room, and is never a chunk of its own.
+            first = _after_space(line.text, done)
+            start, end = places.next_span(first, room, min(self._overlap, room - 1))
+            start, end = min(start, done), _after_space(line.text, end)
             text = line.text[start:end]
             tokens = self._tokens(line.typed_prompt + text.lstrip() if line.offset + start else text)
             if (excess := len(tokens) // TOKEN_BYTES - self._max_tokens) <= 0:
                 return Chunk((line.offset + start, line.offset + end), tokens)
-            if end - start == 1:
-                raise InputError(f"has the character {text!r}, which alone is over chunk_tokens", 0)
+            if len(text.strip()) <= 1:
+                raise InputError(f"has the character {text.strip()!r}, which alone is over chunk_tokens", 0)
             room = min(room - 1, int(places.tokens_between(start, end)) - excess)
 
     def _tokens(self, text: str) -> bytes:
         return self._tokenizer.encode([text], self._options)[0]
+
+
+def _after_space(text: str, at: int) -> int:
+    return _SPACE.match(text, at).end()  # type: ignore[union-attr]
 
 
 class _Places:

@@ -31,7 +31,7 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
 
 async def _encode(body: Body, job: Job) -> dict[str, Pieces]:
     texts, is_tokenized = await job.aside(lambda: formats.texts_from(body.get("texts")))
-    options = {"is_tokenized": body.get("is_tokenized", is_tokenized), "prompt_name": body.get("prompt_name")}
+    options = {"is_tokenized": body.get("is_tokenized", is_tokenized), "input_type": body.get("input_type")}
     call = await job.aside(lambda: methods.encode(texts, **options))
     arrays = await job.result(call, FLOATS.number_bytes)
     if isinstance(arrays, np.ndarray):

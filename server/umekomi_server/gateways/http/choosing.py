@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from umekomi import InputError
 from umekomi_server.processes.messages import Route
 from umekomi_shared.model_names import ANY_MODEL, requested_model, unknown_model
-from umekomi_shared.prompt_kinds import prompt_name_for
+from umekomi_shared.options import OPTIONS
+from umekomi_shared.prompt_kinds import prompt_for
 
 
 class Role(enum.Enum):
@@ -42,7 +43,7 @@ def chosen(routes: Mapping[str, Route], given_names: Iterable[Any], role: Role |
             model, colon, kind = name.rpartition(":")
             if not colon or (model != ANY_MODEL and model not in routes):
                 raise unknown_model(name, routes)
-            name, prompt_kinds = model, [*prompt_kinds, kind]
+            name, prompt_kinds = model, prompt_kinds + [kind] * (kind != "latest")  # Ollama's clients add this tag.
         names |= {name} - {ANY_MODEL}
     if len(names) > 1:
         raise InputError("the address and the body name different models")
@@ -54,8 +55,10 @@ def chosen(routes: Mapping[str, Route], given_names: Iterable[Any], role: Role |
     return Choice(best.name, prompt_kinds)
 
 
-def set_prompt(body: dict[str, Any], kind: Any, route: Route) -> None:
-    if (name := prompt_name_for(kind, route.prompts)) is not None:
-        if body.get("prompt_name") not in (None, name):
-            raise InputError(f"the request asks for two prompts: {name!r} and {repr(body['prompt_name'])[:40]}")
-        body["prompt_name"] = name
+def set_input_type(body: dict[str, Any], kinds: Iterable[Any], route: Route) -> None:
+    """The name of the model and the body may each give one."""
+    given = [OPTIONS["input_type"].type.check("input_type", kind) for kind in kinds if kind is not None]
+    if len({prompt_for(kind, dict(route.prompts), "") for kind in given}) > 1:
+        raise InputError(f"the request asks for two prompts: {' and '.join(map(repr, dict.fromkeys(given)))}")
+    if given:
+        body["input_type"] = given[0]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from fastapi import FastAPI
+from orjson import Fragment
 
 from umekomi import InputError, Ranked, methods
 from umekomi_server.gateways.gateway import Gateway
@@ -12,7 +14,7 @@ from umekomi_server.gateways.http import replies
 from umekomi_server.gateways.http.choosing import Role
 from umekomi_server.gateways.http.endpoint import Body, Post, add_post
 from umekomi_server.gateways.http.failures import cohere_shape
-from umekomi_server.gateways.http.json_writing import Pieces, list_of
+from umekomi_server.gateways.http.json_writing import Pieces, list_of, token_starts
 from umekomi_server.gateways.http.schema import BodyFields
 from umekomi_server.gateways.http.translating import COUNT, call_of, errors_naming, ranking, texts_in
 from umekomi_server.gateways.job import Job
@@ -37,7 +39,8 @@ async def rerank(body: Body, job: Job) -> dict[str, Pieces]:
         found: dict[str, Any] = {"index": ranked.position, "relevance_score": ranked.score}
         if body.get("return_documents"):
             document = documents[ranked.position]
-            found["document"] = {"text": document} if isinstance(document, str) else document
+            # orjson would refuse some valid objects, such as those with huge numbers.
+            found["document"] = {"text": document} if isinstance(document, str) else Fragment(json.dumps(document))
         return found
 
     return {"results": await job.gathered(list_of(map(result, await ranking("documents", texts, body, job))))}
@@ -63,8 +66,7 @@ async def _truncate(texts: list[Any], limit: int, job: Job) -> None:
         return
     with errors_naming("documents"):
         call = await call_of(methods.token_offsets, beginnings, {"prompt": "", "special_tokens": False}, job)
-        read = call.read
-        call.read = lambda answer: [tokens[limit][3] if len(tokens) > limit else None for tokens in read(answer)]
+        call.read = lambda answer: token_starts(answer, limit)
         for at, end in enumerate(await job.result(call, None)):
             if end is not None:
                 texts[at] = texts[at].encode()[:end].decode()

@@ -14,7 +14,7 @@ from starlette.responses import StreamingResponse
 from umekomi import InputError, LimitError
 from umekomi_server.gateways.gateway import Caller, Gateway
 from umekomi_server.gateways.http import schema
-from umekomi_server.gateways.http.choosing import Role, chosen, set_prompt
+from umekomi_server.gateways.http.choosing import Role, chosen, set_input_type
 from umekomi_server.gateways.http.failures import ErrorShape, error_response, openai_shape
 from umekomi_server.gateways.http.json_writing import Pieces, dumps, object_of
 from umekomi_server.gateways.http.middleware import GIVE_UP_SECONDS, name_the_model
@@ -71,8 +71,8 @@ async def _answer(gateway: Gateway, request: Request, post: Post) -> Response:
     choice = chosen(gateway.routes, [*_names_in_address(request), body.pop("model", None)], role)
     route = held.enter_context(gateway.holding(choice.name))
     name_the_model(request.scope, route.name, route.fingerprint)
-    for kind in choice.prompt_kinds:
-        set_prompt(body, kind, route)
+    if choice.prompt_kinds:
+        set_input_type(body, [*choice.prompt_kinds, body.get("input_type")], route)
 
     async def in_turn() -> list[bytes]:
         reply = await post.handler(

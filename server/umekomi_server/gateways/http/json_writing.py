@@ -116,6 +116,12 @@ def token_offsets(answer: Answer) -> Pieces:
     return with_commas(details.list_of(("id", "text", "special", "start", "stop")) for _ in details.texts())
 
 
+def token_starts(answer: Answer, index: int) -> list[int | None]:
+    """For each text, the byte at which its token of that index starts, if it has so many."""
+    details = _Details(answer)
+    return [token[3] if (token := details.item_of_list(index)) else None for _ in details.texts()]
+
+
 def word_vectors(answer: Answer, form: ArrayFormat) -> Pieces:
     return _lists_with_vectors(answer, form, ["words", "spans"])
 
@@ -150,6 +156,11 @@ class _Details:
 
     def value(self) -> Iterator[bytes]:
         yield dumps(self._unpacker.unpack())
+
+    def item_of_list(self, index: int) -> Any:
+        """None if the list is shorter. This is no generator, and reads at once."""
+        items = enumerate(itertools.islice(self._unpacker, self._unpacker.read_array_header()))
+        return dict(item for item in items if item[0] == index).get(index)
 
     def list_of(self, names: Sequence[str] = ()) -> Iterator[bytes]:
         """With `names`, each item becomes an object that has them."""

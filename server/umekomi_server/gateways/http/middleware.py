@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from urllib.parse import quote
 
 from fastapi import FastAPI
@@ -11,11 +12,14 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from umekomi import UmekomiError
 from umekomi_server.gateways.gateway import ANYONE, Gateway
-from umekomi_server.gateways.http.failures import error_response, openai_shape
+from umekomi_server.gateways.http.choosing import chosen
+from umekomi_server.gateways.http.failures import error_response, openai_shape, response_for_error
 from umekomi_server.gateways.http.pages import PAGE_PATHS
 from umekomi_server.logs import log, log_fault
 from umekomi_shared.addresses import is_loopback
+from umekomi_shared.model_names import ANY_MODEL
 
 # Reading these needs no key, since a load balancer or a browser has none. They show nothing of the model or its users.
 _OPEN_PATHS = (*PAGE_PATHS, "/health", "/openapi.json")
@@ -55,20 +59,34 @@ class AccessMiddleware:
             async with contextlib.AsyncExitStack() as scope["held_until_sent"]:
                 if not (is_open := scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS):
                     await self._gateway.started()
-                scope["model_in_path"], scope["path"] = self._model_and_path(scope["path"])
+                scope["model_in_path"], scope["path"] = self._model_and_path(scope["method"], scope["path"])
                 scope["error_shape"] = self._app.state.error_shapes.get(scope["path"], openai_shape)
-                refusal = self._refusal(scope, is_open)
+                refusal = self._refusal(scope, is_open) or self._unknown_model(scope)
                 await (refusal or self._app)(scope, receive, send_or_give_up)
         except Exception as error:  # It is too late to answer: a 500 or a part of the reply has been sent.
             log_fault("the HTTP gateway", error)
 
-    def _model_and_path(self, path: str) -> tuple[str | None, str]:
-        """Split /models/NAME/ROUTE. A name may hold slashes, and may even end as a route does."""
+    def _model_and_path(self, method: str, path: str) -> tuple[str | None, str]:
+        """Split /models/NAME/ROUTE. A name may hold slashes, so the longest one that is served is taken."""
         if not path.startswith(_MODELS):
             return None, path
         rest = path.removeprefix(_MODELS)
-        route = next((known for known in self._paths if rest.endswith(known) and rest not in self._gateway.routes), "")
-        return rest.removesuffix(route), route or "/"
+        for name in sorted([*self._gateway.routes, ANY_MODEL], key=len, reverse=True):
+            if found := re.fullmatch(f"({re.escape(name)}(?::[^/]*)?)(/.*)?", rest):
+                model, route = found[1], found[2] or "/"
+                break
+        else:  # The route is found all the same, so that the error has its shape.
+            route = next((known for known in self._paths if rest.endswith(known)), "")
+            model, route = rest.removesuffix(route), route or "/"
+        return model, path if method != "POST" and route in PAGE_PATHS else route  # The page is no model's own.
+
+    def _unknown_model(self, scope: Scope) -> Response | None:
+        try:
+            if scope["model_in_path"] is not None:
+                chosen(self._gateway.routes, [scope["model_in_path"]])
+        except UmekomiError as error:
+            return response_for_error(scope, error)
+        return None
 
     def _refusal(self, scope: Scope, is_open: bool) -> Response | None:
         headers, scope["user"] = Headers(scope=scope), ANYONE

@@ -11,7 +11,7 @@ from umekomi import InputError, methods
 from umekomi.calls import Answer
 from umekomi_server.gateways.gateway import Gateway
 from umekomi_server.gateways.http import replies, schema
-from umekomi_server.gateways.http.choosing import chosen, set_prompt
+from umekomi_server.gateways.http.choosing import Role, chosen, set_input_type
 from umekomi_server.gateways.http.endpoint import Body, Post, add_post
 from umekomi_server.gateways.http.failures import json_response
 from umekomi_server.gateways.http.json_writing import Pieces, dumps, in_brackets, take_array_format, with_commas
@@ -20,19 +20,16 @@ from umekomi_server.gateways.http.translating import call_of, errors_naming, opt
 from umekomi_server.gateways.job import Job
 from umekomi_shared.options import options_of
 
-BODY = BodyFields(
-    ["input"], ["encoding_format", "input_type", *(name for name in options_of("encode") if name != "dtype")]
-)
+BODY = BodyFields(["input"], ["encoding_format", *(name for name in options_of("encode") if name != "dtype")])
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
     description = "OpenAI's embeddings. Vectors have length 1. It also takes the options of /api/encode"
-    add_post(app, gateway, Post("/v1/embeddings", description, embeddings, BODY, replies.OPENAI))
+    add_post(app, gateway, Post("/v1/embeddings", description, embeddings, BODY, replies.OPENAI, role=Role.EMBEDDING))
 
     def described(id: str) -> dict[str, Any]:
         name, prompt_kinds = chosen(gateway.routes, [id])
-        for kind in prompt_kinds:
-            set_prompt({}, kind, gateway.routes[name])
+        set_input_type({}, prompt_kinds, gateway.routes[name])
         fingerprint = gateway.routes[name].fingerprint
         return {"id": id, "object": "model", "created": 0, "owned_by": "umekomi", "fingerprint": fingerprint}
 
@@ -44,7 +41,7 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/v1/models/{id:path}", openapi_extra=schema.operation(replies.OPENAI_MODEL))
     async def model(id: str) -> Response:
         """One served model."""
-        return json_response(described(id))
+        return json_response(described(id)) if id else await models()
 
 
 async def embeddings(body: Body, job: Job) -> dict[str, Pieces]:

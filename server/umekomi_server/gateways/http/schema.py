@@ -47,7 +47,6 @@ FIELDS = {
     "negative": _one_or_many(_STRING, "Words to be far from"),
     **{name: _option_schema(option) for name, option in OPTIONS.items()},
     "encoding_format": _field("string", "base64 is each vector's little-endian bytes", enum=["float", "base64"]),
-    "input_type": _field("string", "query, document, or another kind of text that the model has a prompt for"),
     "truncate": _field("boolean", "Whether a long text is cut short or refused. Without this, all of it is read"),
     "top_n": _field("integer", "How many of the best to return; by default all", minimum=1),
     "return_text": _field("boolean", "Whether each result has its text"),

@@ -114,12 +114,9 @@ async def _predict(body: Body, job: Job) -> Pieces:
 
 
 async def _similarity(body: Body, job: Job) -> Pieces:
-    inputs, parameters = body.get("inputs"), body.get("parameters") or {}
-    if not (
-        isinstance(inputs, dict) and isinstance(inputs.get("source_sentence"), str) and isinstance(parameters, dict)
-    ):
-        raise InputError("inputs must be an object with source_sentence and sentences, and parameters an object")
-    sentences, options = texts_in(inputs, "sentences"), options_for("encode", parameters | body, job)
+    if not (isinstance(inputs := body.get("inputs"), dict) and isinstance(inputs.get("source_sentence"), str)):
+        raise InputError("inputs must be an object with source_sentence and sentences")
+    sentences, options = texts_in(inputs, "sentences"), options_for("encode", body, job)
     call = await job.aside(lambda: methods.similarity(inputs["source_sentence"], sentences, **options))
     return await job.gathered(list_of(await job.result(call, None)))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from umekomi import InputError, LimitError, Ranked, UmekomiError, methods
 from umekomi.calls import Call, as_list
-from umekomi_server.gateways.http.choosing import set_prompt
+from umekomi_server.gateways.http.choosing import set_input_type
 from umekomi_server.gateways.http.endpoint import Body
 from umekomi_server.gateways.http.failures import EmptyError, WrongModelError
 from umekomi_server.gateways.http.json_writing import FLOATS, Pieces, in_brackets, items_of
@@ -33,10 +33,18 @@ _REFUSED: dict[str, list[Any]] = {
     "return_multivector": [False],
     "add_special_tokens": [True],
     "use_activation": [True],
+    "activation": [True],
+    "function_to_apply": [],
     "instruction": [""],
+    "max_tokens_per_query": [0],
     "max_chunks_per_doc": [],
 }
-_OTHER_NAMES = {"output_dimension": "dimensions", "normalized": "normalize", "truncation": "truncate"}
+_OTHER_NAMES = {
+    "output_dimension": "dimensions",
+    "normalized": "normalize",
+    "truncation": "truncate",
+    "truncation_side": "truncation_direction",
+}
 _MODELS = {"rerank": "a cross-encoder", "classify": "a classifier", "encode_sparse": "a SPLADE model"}
 COUNT = Number(int, 1, 2**31)
 
@@ -45,13 +53,14 @@ def options_for(method: str, body: Body, job: Job) -> dict[str, Any]:
     """Our own options are taken too."""
     if method in _MODELS and method not in job.route.methods:
         raise WrongModelError(f"this needs {_MODELS[method]}, which {job.route.name} is not")
+    if not isinstance(parameters := body.get("parameters") or {}, dict):  # Hugging Face's clients put options there.
+        raise InputError("parameters must be an object")
+    fields = {name: value for part in (parameters, body) for name, value in part.items() if value is not None}
     for name, harmless in _REFUSED.items():
-        if body.get(name) not in (None, *harmless):
+        if name in fields and fields[name] not in harmless:
             raise InputError(f"{name} would change the result, and umekomi lacks it; leave it out")
-    fields = {name: value for name, value in body.items() if value is not None}
     fields = {own: fields[other] for other, own in _OTHER_NAMES.items() if other in fields} | fields
-    for kind in (fields[name] for name in ("input_type", "task") if name in fields):
-        set_prompt(fields, kind, job.route)
+    set_input_type(fields, [fields.get("input_type"), fields.get("task")], job.route)
     if "truncate_prompt_tokens" in fields:
         if (length := fields["truncate_prompt_tokens"]) != -1:
             refuse_shorter("truncate_prompt_tokens", length, job)
@@ -59,7 +68,7 @@ def options_for(method: str, body: Body, job: Job) -> dict[str, Any]:
     if "truncate" in fields:
         fields.setdefault("overflow", "truncate" if Boolean().check("truncate", fields["truncate"]) else "error")
     if str(fields.get("truncation_direction", "right")).lower() != "right" and fields.get("overflow") != "error":
-        raise InputError("truncation_direction must be right; without truncate, all of a long text is read")
+        raise InputError("the side to truncate must be right; without truncate, all of a long text is read")
     return {name: fields[name] for name in options_of(method) if name in fields}
 
 
