@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import io
 import pickle
+import struct
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ def load(stream: io.BufferedIOBase) -> dict[str, torch.Tensor]:
         raise pickle.UnpicklingError("this is no checkpoint")
     storages = {}
     for key in keys:
-        storages[key] = storage = torch.empty(int.from_bytes(stream.read(8), "little"), dtype=dtypes[key])
+        storages[key] = storage = torch.empty(struct.unpack("<q", stream.read(8)), dtype=dtypes[key])
         if stream.readinto(storage.view(torch.uint8).numpy().data) != storage.nbytes:
             raise EOFError("the file is cut short")
     # `as_strided` refuses a tensor that reaches outside its storage.
