@@ -7,8 +7,8 @@ from benchmarks.measuring import gpu, hardware
 from benchmarks.workloads import GENERATED
 
 SUITES = """
-peers load team neighbours interfaces routes heads h100 text plumbing footprint growth accuracy training vectors corpus
-resume soak fuzz network chart
+peers load team neighbours interfaces routes everyday heads h100 text plumbing footprint growth accuracy training
+vectors corpus resume soak fuzz network chart
 """.split()
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs the public data in $UMEKOMI_DATA.")

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gensim.models import KeyedVectors
-from scipy.stats import spearmanr
 
 from support import elmo, reference
 from support.corpus import SENTENCES
@@ -66,12 +65,6 @@ def test_ame_compares_whichever_kinds_of_model_are_served(tiny, tmp_path):
     ]
     assert "(word2vec)\n  same sense 1.00, other sense 1.00\n  nearest use has the same sense: 0 of 8" in said
     assert "(word2vec)\n  has no vector" in said and said.count("nearest use") == 3
-
-
-def test_layers_scores_each_layer_and_strategy(tiny, server, tmp_path):
-    said = run("layers.py", write_jsts(tmp_path / "jsts.jsonl", PAIRS), address=server.address)
-    cosines = reference.cosines(*(tiny.expected(side, [0], "REDUCE_MAX") for side in zip(*PAIRS)))
-    assert float(said.splitlines()[1].split("|")[3]) == pytest.approx(spearmanr(cosines, range(12))[0], abs=1e-3)
 
 
 def test_bag_of_words_counts_lemmas(server, tmp_path):

@@ -1,5 +1,6 @@
 """search, duplicates, evaluate and --reuse, against the client's own vectors put through numpy and scikit-learn."""
 
+import csv
 import hashlib
 import json
 import random
@@ -36,7 +37,7 @@ def umekomi(team, tmp_path, monkeypatch):
     monkeypatch.setenv("UMEKOMI_SERVER", team.address)
     monkeypatch.chdir(tmp_path)
     pd.DataFrame({"key": [f"{at:03}" for at in range(len(DOCUMENTS))], "本文": DOCUMENTS}).to_csv(
-        "docs.csv", index=False
+        "docs.csv", index=False, quoting=csv.QUOTE_ALL
     )
     pd.DataFrame({"qid": list("abc"), "question": QUERIES}).to_json("queries.jsonl", orient="records", lines=True)
 
