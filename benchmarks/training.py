@@ -28,6 +28,8 @@ def ours(seed):
     flags = [
         "--label-column",
         "is_counterfactual",
+        "--class-weights",
+        "none",
         "--seed",
         str(seed),
         "--output",
