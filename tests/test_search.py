@@ -163,6 +163,8 @@ def results(done):
 def test_evaluate_sweeps_the_layers_and_compares_models_on_pairs(umekomi, client):
     firsts, seconds, scores = distinct(60)[:30], distinct(60)[30:], np.random.default_rng(0).integers(11, size=30) / 2
     pd.DataFrame({"sentence1": firsts, "sentence2": seconds, "label": scores}).to_csv("pairs.csv", index=False)
+    with open("pairs.csv", "a") as file:
+        file.write(f"合計,,{scores.sum()}\n")
     swept = results(umekomi("evaluate pairs.csv --sweep --json"))
     assert len(swept) == 1 + 4 * 4
     for row in swept:

@@ -11,7 +11,7 @@ import numpy as np
 
 from umekomi import BertClient, InputError, UmekomiError, measures, methods
 from umekomi.cli.asking import joined_chunks, pooling_options, prompt_options, reranked
-from umekomi.cli.files import Input, progress_bar
+from umekomi.cli.files import Input, progress_bar, say
 from umekomi.files.labels import as_score, comparable
 from umekomi.files.layout import Layout
 from umekomi.files.rows import Row
@@ -28,6 +28,11 @@ class Task:
 
     def __init__(self, client: BertClient, name: str, rows: list[Row], arguments: argparse.Namespace) -> None:
         self._client, self._name, self._arguments = client, name, arguments
+        # The last cell is a score, a label or a document. A row with only that may be a sheet's total.
+        if blank := sum(not all(cells[:-1]) for _, cells in rows):
+            say(f"{blank:,} rows with a blank text skipped")
+        if not (rows := [row for row in rows if all(row[1][:-1])]):
+            raise InputError(f"{name} has no texts")
         self._numbers = [number for number, _ in rows]
         self._columns = [list(column) for column in zip(*(cells for _, cells in rows))]
         self.count = len(rows)
@@ -133,9 +138,8 @@ class Retrieval(Task):
         return self._of_ranking(np.take_along_axis(self._found, order, 1))
 
     def _prepare(self) -> None:
-        for number, query, document in zip(self._numbers, *self._columns):
-            if not (query and document):
-                raise InputError(f"{self._name}: row {number} has no {'document' if query else 'query'}")
+        if "" in self._columns[1]:
+            raise InputError(f"{self._name}: row {self._numbers[self._columns[1].index('')]} has no document")
         places = {text: at for at, text in enumerate(dict.fromkeys([*self._columns[1], *self._other_documents()]))}
         self._relevant: dict[str, set[int]] = {}
         for query, document in zip(*self._columns):
