@@ -223,7 +223,11 @@ def test_a_fast_path_that_is_off_or_cannot_run_gives_way_to_float32(tiny, monkey
         reference.assert_same(embedder.encode(SENTENCES), tiny.expected(SENTENCES))
 
 
-def test_the_kernels_compile_for_an_h100_which_the_interpreter_does_not_show(tmp_path):
+@pytest.mark.parametrize("capability", ["80", "89", "90", "120"], ids=["A100", "L4", "H100", "RTX 50"])
+def test_the_kernels_compile_which_the_interpreter_does_not_show(tmp_path, capability):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     program = Path(__file__).parent / "support/compile_kernels.py"
-    assert subprocess.check_output([sys.executable, program], env=environment, text=True).split() == ["cubin"] * 7
+    assert (
+        subprocess.check_output([sys.executable, program, capability], env=environment, text=True).split()
+        == ["cubin"] * 7
+    )

@@ -1,4 +1,6 @@
-"""Compiles each kernel to machine code for an H100, which needs no GPU."""
+"""Compiles each kernel to machine code for the compute capability that is given, which needs no GPU."""
+
+import sys
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -27,9 +29,10 @@ assert {case[0] for case in CASES} == {
     found for found in vars(kernels).values() if isinstance(found, triton.JITFunction)
 }
 
+target = GPUTarget("cuda", int(sys.argv[1]), 32)
 for kernel, types, changes in CASES:
     constants = {name: SIZES[name] for name in kernel.arg_names if name.isupper()} | changes
     signature = {
         name: "constexpr" if name in constants else (TYPES | types).get(name, "*fp16") for name in kernel.arg_names
     }
-    print(*triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32)).asm.keys() & {"cubin"})
+    print(*triton.compile(ASTSource(kernel, signature, constants), target).asm.keys() & {"cubin"})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import math
+import time
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ from umekomi_server.spec.model_spec import ModelSpec
 from umekomi_shared.errors import ServerError, SetupError
 
 log = logging.getLogger("umekomi")
+# A rival must be this much faster than the device's usual operations, since other work on the device can skew a timing.
+_LEAD = 1.25
 
 
 class CheckpointModel(Model):
@@ -88,20 +91,52 @@ class CheckpointModel(Model):
         expected = [self._sample_vectors(encoder, tokens) for tokens in inputs if encoder]
         if not all(vectors.isfinite().all() for vectors in expected[0]):
             raise SetupError(f"{self._files.name} gives vectors that are not finite; its weights are damaged")
+        encoder = None  # Only one is in memory at a time.
         for precision in precisions:
-            try:
-                for split_layers in self._split_layer_counts(precision):
-                    encoder = None  # Only one is in memory at a time.
-                    encoder = self._build_encoder(weights, precision, split_layers)
-                    if isinstance(encoder, PackedEncoder):
-                        encoder.calibrate(sample)
-                    if not (shortfall := self._shortfall(encoder, inputs, expected)):
-                        return encoder
-                log.warning("%s is not used: %s", precision.value, shortfall)
-            except Exception as error:  # It may be for want of memory, as graphs take more than the reference does.
-                log.warning("a fast path can't run here, and is not used: %s: %.300s", type(error).__name__, str(error))
-        encoder = None
+            rivals = self.device.rival_ops(precision) if self._architecture else []
+            best: tuple[float, Ops] | None = None
+            for rival in rivals:
+                if encoder := self._accurate_encoder(weights, precision, rival, inputs, expected):
+                    timed = _LEAD * self._seconds(encoder, inputs[-1]), rival
+                    best, encoder = min(timed, best or timed, key=lambda one: one[0]), None
+            encoder = self._accurate_encoder(weights, precision, None, inputs, expected)
+            if best and (encoder is None or best[0] < self._seconds(encoder, inputs[-1])):
+                encoder = None
+                encoder = self._accurate_encoder(weights, precision, best[1], inputs, expected)
+            if encoder:
+                return encoder
         return self._build_encoder(weights, None)
+
+    def _accurate_encoder(
+        self,
+        weights: Weights,
+        precision: Precision,
+        ops: Ops | None,
+        inputs: list[np.ndarray],
+        expected: list[list[torch.Tensor]],
+    ) -> Encoder | None:
+        """With no `ops`, it has the device's usual ones."""
+        try:
+            for split_layers in self._split_layer_counts(precision):
+                encoder = None
+                encoder = self._build_encoder(weights, precision, split_layers, ops=ops)
+                if isinstance(encoder, PackedEncoder):
+                    encoder.calibrate(inputs[0])
+                if not (shortfall := self._shortfall(encoder, inputs, expected)):
+                    return encoder
+            log.warning("%s is not used: %s", precision.value, shortfall)
+        except Exception as error:  # It may be for want of memory, as graphs take more than the reference does.
+            log.warning("a fast path can't run here, and is not used: %s: %.300s", type(error).__name__, str(error))
+        return None
+
+    def _seconds(self, encoder: Encoder, tokens: np.ndarray) -> float:
+        batch, last = PackedBatch(tokens, encoder.max_shards, self.device.upload), self._spec.num_layers - 1
+        times = []
+        for _ in range(5):
+            began = time.perf_counter()
+            encoder.forward(batch, [last])[last][0, 0].item()  # Reading a number waits for the device.
+            times.append(time.perf_counter() - began)
+        return min(times)
 
     def _split_layer_counts(self, precision: Precision) -> list[int]:
         """The values of `Ops.split_layers` to try. What the first layers round off is multiplied the most."""
@@ -123,7 +158,12 @@ class CheckpointModel(Model):
         return None
 
     def _build_encoder(
-        self, weights: Weights, fast_precision: Precision | None, split_layers: int = 0, is_kept: bool = True
+        self,
+        weights: Weights,
+        fast_precision: Precision | None,
+        split_layers: int = 0,
+        is_kept: bool = True,
+        ops: Ops | None = None,
     ) -> Encoder:
         """With no precision, this builds the reference: plain torch in float32. It copies no weight unless kept."""
         config, spec, device = self._files.config, self._spec, self.device
@@ -134,7 +174,8 @@ class CheckpointModel(Model):
             from umekomi_server.model.transformers_encoder import TransformersEncoder
 
             return TransformersEncoder(config, spec, weights, device.torch_device, fast_precision or Precision.FLOAT32)
-        ops = device.ops(fast_precision) if fast_precision else (Ops if is_kept else BorrowingOps)(device.torch_device)
+        reference = Ops if is_kept else BorrowingOps
+        ops = ops or (device.ops(fast_precision) if fast_precision else reference(device.torch_device))
         ops.split_layers = split_layers
         try:
             architecture = self._architecture(config, spec, weights, ops)

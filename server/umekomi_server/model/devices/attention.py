@@ -67,12 +67,12 @@ def rotate(qkv: Tensor, inputs: Inputs, spec: AttentionSpec, rotary: Tensor) -> 
         half.copy_(values)
 
 
-def attend(qkv: Tensor, inputs: Inputs, spec: AttentionSpec) -> Tensor:
+def attend(qkv: Tensor, inputs: Inputs, spec: AttentionSpec, dtype: torch.dtype = torch.float32) -> Tensor:
     """Windows of equal length run together as one ordinary batch."""
     out, start = qkv.new_zeros(len(qkv), spec.num_heads * spec.head_size), 0
     for length, count in inputs.length_groups:
         end = start + length * count
-        query, key, value = split_heads(qkv[start:end], count, spec)
+        query, key, value = split_heads(qkv[start:end], count, spec, dtype)
         bias = score_bias(query, key, spec)
         attended = F.scaled_dot_product_attention(query, key, value, bias, scale=spec.score_scale)
         out[start:end].view(count, length, spec.num_heads, -1).copy_(attended.transpose(1, 2))
@@ -80,9 +80,11 @@ def attend(qkv: Tensor, inputs: Inputs, spec: AttentionSpec) -> Tensor:
     return out
 
 
-def split_heads(qkv: Tensor, count: int, spec: AttentionSpec) -> tuple[Tensor, Tensor, Tensor]:
+def split_heads(
+    qkv: Tensor, count: int, spec: AttentionSpec, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor, Tensor]:
     """The queries, keys and values of `count` windows of one length, each as (window, head, token, head size)."""
-    heads = qkv.float().view(count, len(qkv) // count, -1, spec.head_size).transpose(1, 2)
+    heads = qkv.to(dtype).view(count, len(qkv) // count, -1, spec.head_size).transpose(1, 2)
     query, key, value = heads.split([spec.num_heads, spec.num_key_heads, spec.num_key_heads], 1)
     if spec.heads_per_key > 1:
         key, value = (shared.repeat_interleave(spec.heads_per_key, 1) for shared in (key, value))
@@ -100,4 +102,4 @@ def score_bias(query: Tensor, key: Tensor, spec: AttentionSpec) -> Tensor | None
     if min(before, after) >= length - 1:
         return None
     is_visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril_(after).triu_(-before)
-    return torch.where(is_visible, 0.0, -torch.inf)
+    return torch.where(is_visible, 0.0, -torch.inf).to(query.dtype)

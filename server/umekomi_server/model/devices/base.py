@@ -57,6 +57,10 @@ class Device:
         """The operations for one of `fast_precisions`."""
         raise NotImplementedError
 
+    def rival_ops(self, precision: Precision) -> list[Ops]:
+        """Other operations in that precision. They are timed at start-up, and taken if they are clearly faster."""
+        return []
+
     def packed_encoder(self, architecture: Architecture, ops: Ops, hidden_size: int) -> PackedEncoder:
         return PackedEncoder(architecture, ops)
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from umekomi_server.model.batch import Inputs
 from umekomi_server.model.devices.attention import AttentionSpec
 from umekomi_server.model.devices.cuda import kernels
+from umekomi_server.model.devices.cuda.half import HalfOps
 from umekomi_server.model.devices.ops import (
     ACTIVATIONS,
     Activation,
@@ -25,7 +25,6 @@ from umekomi_server.model.devices.ops import (
     halves,
     stacked,
 )
-from umekomi_server.model.precision import Precision
 
 _QUERIES, _KEYS = 64, 32  # in one tile of the attention kernel
 # Each activation is x / (1 + 2 ** (x * (a + b * x**2 + c * x**4))). For exact GELU that is a fit, within 3e-5, and much
@@ -37,11 +36,10 @@ _COEFFICIENTS = {
 }
 
 
-class TritonOps(Ops):
+class TritonOps(HalfOps):
     """The shapes of all its work depend on the number of tokens alone, so a CUDA graph can capture it."""
 
-    precision, library = Precision.FLOAT16, "Triton"
-    hidden_dtype = torch.float16
+    library = "Triton"
     max_shards = None
 
     def for_layer(self, number: int) -> Ops:
@@ -51,9 +49,7 @@ class TritonOps(Ops):
         whole = stacked(weight)
         if activation is not Activation.NONE and _fills_tiles(*whole.shape):
             return self._activated_linear(whole, bias, activation, is_gated=False)
-        whole, bias = self.to_device(whole, torch.float16), self.to_device(bias, torch.float16)
-        activate = ACTIVATIONS[activation]
-        return lambda x: activate(F.linear(x.half(), whole, bias))
+        return super().linear(whole, bias, activation)
 
     def gated_linear(self, weight: Matrix, bias: Tensor, activation: Activation) -> Function:
         if not _fills_tiles(len(bias), halves(weight)[0].shape[1]):
