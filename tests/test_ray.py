@@ -21,6 +21,7 @@ from umekomi import InputError, ModelChangedError
 from umekomi.files.layout import Layout
 from umekomi_server.corpus import embed_corpus
 from umekomi_server.corpus.local import kept_private
+from umekomi_server.corpus.output import OutputFolder
 from umekomi_server.corpus.reading import Corpus
 
 TEXTS = [*distinct(700), LONG * 20, "猫\u2028犬"]
@@ -109,6 +110,12 @@ def test_a_killed_job_goes_on_where_it_stopped_and_its_output_can_be_searched(ti
         server.address,
     ]
     assert json.loads(subprocess.check_output(search))["match_id"] == 5
+
+
+def test_a_job_that_was_stopped_in_its_first_write_can_start_again(tmp_path):
+    (tmp_path / "_WRITING-0").touch()
+    with (folder := OutputFolder(str(tmp_path))).claimed("job"):
+        assert folder.begin("job", "fingerprint").size == 0
 
 
 def test_json_lines_keep_their_ids_as_text(tiny, client, cluster, tmp_path):

@@ -92,6 +92,28 @@ def test_one_query_is_reranked(umekomi, client):
     assert "is not the text that docs.parquet was made from" in umekomi(f"{search} --texts other.csv", code=1).stderr
 
 
+def test_vectors_that_are_stale_or_damaged_are_refused(umekomi, tmp_path):
+    (tmp_path / "in.txt").write_text("猫\n犬\n雨\n")
+    umekomi("encode in.txt --input-type document -o in.parquet")
+    search, table = "search --query 猫 --top 1 --in", pyarrow.parquet.read_table("in.parquet")
+    for content, message in [("猫\n犬\n雨\n雪\n", "has 4 rows, and in.parquet 3"), ("猫\n犬\n雪\n", "row 3 of in.txt")]:
+        (tmp_path / "in.txt").write_text(content)
+        assert message in umekomi(f"{search} in.parquet --texts in.txt", code=1).stderr
+    assert "has no ids" in umekomi("duplicates in.parquet --id-column key", code=1).stderr
+    broken = pyarrow.array([[0.5] * 64, [np.nan] * 64, [0.5] * 64], table["vector"].type)
+    for damaged, message in [(table[:0], "no rows"), (table.set_column(1, "vector", broken), "row 2 has a vector")]:
+        pyarrow.parquet.write_table(damaged, "bad.parquet")
+        for command in (f"{search} bad.parquet", "duplicates bad.parquet"):
+            assert message in umekomi(command, code=1).stderr
+
+
+def test_the_flags_for_reading_a_file_are_the_corpuss(umekomi, tmp_path):
+    (tmp_path / "in.csv").write_bytes("猫\n犬\n".encode("cp932"))
+    (tmp_path / "q.csv").write_text("query\n猫\n")
+    found = printed(umekomi("search q.csv --in in.csv --no-header --encoding cp932 --column 1"))
+    assert list(found["row"]) == [2, 2] and set(found["text"]) == {"猫", "犬"}
+
+
 def test_other_vectors_are_neither_searched_nor_reused(umekomi):
     umekomi("encode docs.csv -o other-model.parquet --model rank")
     umekomi("encode docs.csv -o other-layer.parquet --prompt-name document --pooling-layer 0")

@@ -1,3 +1,4 @@
+import argparse
 import os
 import random
 import re
@@ -20,8 +21,8 @@ from umekomi_server.cli import main as command
 from umekomi_server.settings import TrainingSettings
 from umekomi_server.training import features
 from umekomi_server.training import train as training
-from umekomi_server.training.examples import Example, stratified
-from umekomi_server.training.objectives import Classes
+from umekomi_server.training.examples import Example, read_split, stratified
+from umekomi_server.training.objectives import Classes, Scores
 
 
 def reviews(count, seed):
@@ -143,6 +144,17 @@ def test_whole_numbers_are_asked_about(tiny, train):
     with pytest.raises(SystemExit, match="row 42 has the label 'N/A', and a regression needs a number"):
         train(tiny.folder, [*((text, at / 7) for at, (text, _) in enumerate(rows)), ("猫", "N/A")])
     assert "5 labels" in train(tiny.folder, rows, "--task", "classification", "--epochs", "1")
+
+
+@pytest.mark.parametrize(
+    ("column", "labels", "kind"),
+    [("category", "1.1 1.2 1.10", Classes), ("label", "0 1 2", Classes), ("score", "0 1 2", Scores)],
+)
+def test_the_columns_name_tells_classes_from_scores(tmp_path, column, labels, kind):
+    (tmp_path / "in.csv").write_text(f"text,{column}\n" + "".join(f"猫,{label}\n" for label in labels.split() * 9))
+    command._add_train(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args([str(tmp_path / "in.csv"), "--output", "out"])
+    assert isinstance(read_split(arguments, TrainingSettings())[2], kind)
 
 
 @pytest.mark.parametrize("labels", [("a", "b"), (0.5, 1.5, 2.5)])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 1024, 4096
+_TILE_ROWS, _TILE_COLUMNS = 1024, 4096
 # In float32 a vector's cosine with itself can be this far below 1.
 _ROUNDING = 2e-6
 
@@ -33,7 +33,7 @@ class TopK:
         if missing := min(self._top, self._document_count + count) - self.scores.shape[1]:
             self.scores = np.pad(self.scores, [(0, 0), (0, missing)], constant_values=-np.inf)
             self.documents, self.chunks = (np.pad(one, [(0, 0), (0, missing)]) for one in (self.documents, self.chunks))
-        step = max(1, ROWS_AT_ONCE * _COLUMNS_AT_ONCE // max(1, len(vectors)))
+        step = max(1, _TILE_ROWS * _TILE_COLUMNS // max(1, len(vectors)))
         for start in range(0, len(self._queries) if count else 0, step):
             self._merge(slice(start, start + step), self._queries[start : start + step] @ vectors.T, bounds)
         self._document_count, self._vector_count = self._document_count + count, self._vector_count + len(vectors)
@@ -59,7 +59,7 @@ def pairs(
     vectors: np.ndarray, threshold: float, advance: Callable[[int], object]
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yield the pairs at or over the threshold, in order: the first indices, the second ones, and the cosines."""
-    for start in range(0, len(vectors), ROWS_AT_ONCE):
+    for start in range(0, len(vectors), _TILE_ROWS):
         found = []
         for offset, scores, is_close in _tiles(vectors, start, threshold, advance):
             rows, columns = _where(is_close)
@@ -72,7 +72,7 @@ def pairs(
 def groups(vectors: np.ndarray, threshold: float, advance: Callable[[int], object]) -> np.ndarray:
     """For each vector, the index of the first that a chain of such pairs joins it to."""
     firsts = np.arange(len(vectors))
-    for start in range(0, len(vectors), ROWS_AT_ONCE):
+    for start in range(0, len(vectors), _TILE_ROWS):
         for offset, _, is_close in _tiles(vectors, start, threshold, advance):
             if is_close.any():
                 height, width = is_close.shape
@@ -87,8 +87,8 @@ def _tiles(
     vectors: np.ndarray, start: int, threshold: float, advance: Callable[[int], object]
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Compare a block of vectors with all that come after them. `advance` is told how many pairs each tile had."""
-    for offset in range(start, len(vectors), _COLUMNS_AT_ONCE):
-        scores = vectors[start : start + ROWS_AT_ONCE] @ vectors[offset : offset + _COLUMNS_AT_ONCE].T
+    for offset in range(start, len(vectors), _TILE_COLUMNS):
+        scores = vectors[start : start + _TILE_ROWS] @ vectors[offset : offset + _TILE_COLUMNS].T
         is_close, (height, width) = scores >= min(threshold, 1 - _ROUNDING), scores.shape
         yield offset, scores, np.triu(is_close, 1) if offset == start else is_close
         advance(height * width - (height * (height + 1) // 2 if offset == start else 0))

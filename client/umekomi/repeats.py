@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A stream remembers the results of between one and two times so many rows, which for vectors is tens of megabytes.
-_REMEMBERED_ROWS = 8192
+# A stream remembers between one and two times so many rows of results, or so many bytes of vectors if that is less.
+_REMEMBERED_ROWS, _REMEMBERED_BYTES = 8192, 32 << 20
 
 
 class _Results:
@@ -38,7 +38,7 @@ class Repeats:
         self._repeated = repeated
         self._recent: dict[Hashable, _Results] = {}
         self._older: dict[Hashable, _Results] = {}
-        self._recent_rows = 0
+        self._recent_rows, self._max_rows = 0, _REMEMBERED_ROWS
         self._plans: deque[_Plan] = deque()
 
     @classmethod
@@ -67,16 +67,18 @@ class Repeats:
             own.places = [place for place, key in enumerate(new) if key in self._repeated]
             own.keys = [own.keys[place] for place in own.places]
             self._recent.update(dict.fromkeys(own.keys, own))
-        elif rows <= _REMEMBERED_ROWS:
+        elif rows <= self._max_rows:
             self._remember(new, rows * len(new) // max(1, len(keys)))
-        is_needed = self._repeated is not None or rows <= _REMEMBERED_ROWS or repeats
+        is_needed = self._repeated is not None or rows <= self._max_rows or repeats
         self._plans.append(_Plan(own if is_needed else None, places, repeats))
         return places
 
     def put_back(self, results: Any) -> Any:
-        """`results` is an array or a list. No two of those returned share memory, since a caller may change one."""
+        """`results` is an array or a list. An array is copied to be kept, since a caller may change what it gets."""
         kept, places, repeats = self._plans.popleft()
         is_array = isinstance(results, np.ndarray)
+        if len(results) and isinstance(results[0], np.ndarray):  # Only now is the width of the vectors known.
+            self._max_rows = min(_REMEMBERED_ROWS, _REMEMBERED_BYTES // (results[0].shape[-1] * results[0].itemsize))
         if kept and is_array:
             kept.rows = results.copy() if kept.places is None else results[kept.places]
         elif kept:
@@ -94,7 +96,7 @@ class Repeats:
         return whole
 
     def _remember(self, new: dict[Hashable, _Results], rows: int) -> None:
-        if self._recent_rows + rows > _REMEMBERED_ROWS:
+        if self._recent_rows + rows > self._max_rows:
             self._older, self._recent, self._recent_rows = self._recent, {}, 0
         self._recent.update(new)
         self._recent_rows += rows

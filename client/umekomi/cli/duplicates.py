@@ -20,7 +20,7 @@ from umekomi.files.vector_files import Block, VectorFile
 from umekomi.files.writers import Columns
 from umekomi_shared.option_flags import flag_of, given_options
 
-_ROWS_AT_ONCE = 8192  # that are written
+_WRITTEN_ROWS = 8192  # at once
 
 
 class _Rows:
@@ -96,6 +96,7 @@ def _read(client: BertClient, arguments: argparse.Namespace) -> _Rows:
                 raise InputError(f"{stored.name} has several vectors for each text; give the output of `encode`")
             if flags := [*options, *(name for name in ("model", "column") if getattr(arguments, name))]:
                 raise InputError(f"{stored.name} has its vectors already, so {flag_of(flags[0])} can't apply")
+            stored.check_ids(arguments.id_column)
             count, blocks = stored.count, stored.blocks()
         else:
             columns = [text_column("--column", arguments.column), *named_columns(("--id-column", arguments.id_column))]
@@ -114,8 +115,8 @@ def _read(client: BertClient, arguments: argparse.Namespace) -> _Rows:
 
 def _pairs(rows: _Rows, found: Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Iterator[Columns]:
     for firsts, seconds, cosines in found:
-        for start in range(0, max(1, len(cosines)), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
+        for start in range(0, max(1, len(cosines)), _WRITTEN_ROWS):
+            part = slice(start, start + _WRITTEN_ROWS)
             yield _naming(rows, firsts[part]) | _naming(rows, seconds[part], "other_") | {"similarity": cosines[part]}
 
 
@@ -128,8 +129,8 @@ def _first_rows(rows: _Rows, first_vectors: np.ndarray) -> np.ndarray:
 
 
 def _groups(rows: _Rows, firsts: np.ndarray) -> Iterator[Columns]:
-    for start in range(0, len(firsts), _ROWS_AT_ONCE):
-        places = np.arange(start, min(start + _ROWS_AT_ONCE, len(firsts)))
+    for start in range(0, len(firsts), _WRITTEN_ROWS):
+        places = np.arange(start, min(start + _WRITTEN_ROWS, len(firsts)))
         yield _naming(rows, places) | {"group": rows.numbers[firsts[places]]}
 
 

@@ -37,6 +37,8 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
         raise InputError("--sweep chooses the layers and the poolings itself")
     if arguments.sweep and arguments.rerank:
         raise InputError("--sweep and --rerank don't go together")
+    if arguments.no_chunks and (arguments.chunk_tokens or arguments.overlap):
+        raise InputError("--no-chunks doesn't go with --chunk-tokens or --overlap")
     with on_disk(arguments.file) as file:
         task = _task(client, file, arguments, has_classes=len(statuses[0]["labels"]) > 1)
     results = []

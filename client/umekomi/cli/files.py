@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -41,6 +42,18 @@ class Input(Snapshot):
     def read(cls, file: str, columns: Sequence[Column], layout: Layout, output: Path | None) -> Input:
         with on_disk(file) as found:
             return cls(Table(found, columns, layout), output)
+
+    @classmethod
+    def read_other(cls, file: str, columns: Sequence[Column], output: Path | None) -> Input:
+        """For the second of a command's files, which the flags that say how to read a file are not for."""
+        try:
+            return cls.read(file, columns, Layout(), output)
+        except InputError as error:
+            if not re.search("--(format|encoding|sheet|header-row|no-header|quotes|no-quotes)", str(error)):
+                raise
+            raise InputError(
+                f"{error}. Here such flags are for the other file, so save this one as plain CSV"
+            ) from None
 
     @contextlib.contextmanager
     def naming_rows(self, place_of: Callable[[int], int] = lambda index: index) -> Iterator[None]:

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from umekomi import ChunkVectors
+from umekomi.calls import CHUNK_TEXTS
 from umekomi.files.vector_files import VectorFile
-
-_ROWS_AT_ONCE = 128
 
 
 class Reuse:
@@ -43,8 +42,8 @@ class Reuse:
         """Yield the results of the rows after the first `done`, some at a time. `new` has those that aren't reused."""
         fresh = itertools.chain.from_iterable(new)
         read: Callable[[int], Any] = self._chunks if self._old.has_chunks else self._vectors
-        for start in range(done, len(self.is_reused), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
+        for start in range(done, len(self.is_reused), CHUNK_TEXTS):
+            rows = slice(start, start + CHUNK_TEXTS)
             texts = zip(self._text_of_row[rows].tolist(), self.is_reused[rows].tolist())
             results = [read(text) if is_reused else next(fresh) for text, is_reused in texts]
             yield np.vstack(results) if self._old.has_one_per_row else results

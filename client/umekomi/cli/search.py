@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,13 +41,14 @@ class _Corpus(NamedTuple):
 
     rows: np.ndarray
     ids: list[Any] | None
-    hashes: np.ndarray | None
     spans: np.ndarray | None
 
 
 def run(client: BertClient, arguments: argparse.Namespace) -> None:
     if (arguments.queries is None) == (arguments.query is None):
         raise InputError("give either a file of queries, or --query TEXT")
+    if arguments.queries == "-" and "-" in (arguments.corpus, arguments.texts):
+        raise InputError("only one of the files can be standard input")
     writer, layout = table_writer(arguments, arguments.queries, arguments.corpus, arguments.texts), Layout.of(arguments)
     stored = VectorFile(Path(arguments.corpus)) if VectorFile.is_at(arguments.corpus, layout) else None
     source = arguments.texts if stored else arguments.corpus  # of the texts
@@ -65,9 +67,9 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
             columns = [text_column("--column", arguments.column)._replace(keeps_spaces=True)]
             columns += named_columns(("--id-column", arguments.id_column))
             texts = stack.enter_context(contextlib.closing(Input.read(source, columns, layout, arguments.output)))
-        # The flags that say how to read a file are the corpus's, and also the queries' if that is of the same kind.
-        is_alike = not source or Path(source).suffix == Path(arguments.queries or "").suffix
-        queries = _read_queries(client, arguments, layout if is_alike else Layout())
+            if stored:
+                _check_texts(stored, texts)
+        queries = _read_queries(client, arguments, None if source else layout)
         best = TopK(queries.vectors, max(arguments.top_matches, arguments.candidates if arguments.rerank else 0))
         if stored:
             corpus = _scan(stored.blocks(), best, progress_bar(arguments, stored.count, "document"))
@@ -75,7 +77,7 @@ def run(client: BertClient, arguments: argparse.Namespace) -> None:
             corpus = _scan(
                 encoded_blocks(client, texts, options), best, progress_bar(arguments, texts.count, "document")
             )
-        cells = _cells(texts, corpus, best, stored) if texts else None
+        cells = _cells(texts, best) if texts else None
     if arguments.rerank and cells:
         candidates = [[cells[document][0] for document in own] for own in best.documents.tolist()]
         with progress_bar(arguments, best.documents.size, "pair") as bar:
@@ -100,6 +102,7 @@ def _check(stored: VectorFile, client: BertClient, arguments: argparse.Namespace
         raise InputError(f"{stored.name} has a vector for each token; encode the texts with another --pooling-strategy")
     if arguments.texts and not stored.has_row_numbers:
         raise InputError(f"the rows of {stored.name} are in a corpus job's order, so they can't be matched to --texts")
+    stored.check_ids(None if arguments.texts else arguments.id_column)
     wanted = record_for(client, with_prompt(Options.checked("encode_chunks", options)))
     record = stored.record._replace(options=with_prompt(stored.record.options))
     not_asked = [name for name in CHUNK_OPTIONS if getattr(arguments, name) is None]
@@ -113,7 +116,22 @@ def _check(stored: VectorFile, client: BertClient, arguments: argparse.Namespace
         )
 
 
-def _read_queries(client: BertClient, arguments: argparse.Namespace, layout: Layout) -> _Queries:
+def _check_texts(stored: VectorFile, texts: Input) -> None:
+    """Refuse a file that has changed since it was encoded, as its new texts could never be found."""
+    advice = "check --column, or bring the vectors up to date with --reuse"
+    if stored.count != texts.count:
+        raise InputError(f"{texts.name} has {texts.count:,} rows, and {stored.name} {stored.count:,}; {advice}")
+    rows = iter(texts)
+    for hashes in stored.hashes():
+        numbers, cells = zip(*itertools.islice(rows, len(hashes)))
+        is_same = hashes == text_hashes(own[0] if stored.has_chunks else own[0].strip() for own in cells)
+        if not is_same.all():
+            row = f"row {numbers[is_same.argmin()]} of {texts.name}"
+            raise InputError(f"{row} is not the text that {stored.name} was made from; {advice}")
+
+
+def _read_queries(client: BertClient, arguments: argparse.Namespace, layout: Layout | None) -> _Queries:
+    """The flags that say how to read a file are for the queries only if there is no other file of texts."""
     options = pooling_options(arguments) | prompt_options("query", arguments.query_prompt)
     if arguments.queries is None:
         return _Queries(
@@ -122,10 +140,9 @@ def _read_queries(client: BertClient, arguments: argparse.Namespace, layout: Lay
     column = text_column("--query-column", arguments.query_column)
     columns = [Column(column.flag, column.name, (*QUERY_NAMES, *column.usual))]
     columns += named_columns(("--query-id-column", arguments.query_id_column))
-    with (
-        contextlib.closing(Input.read(arguments.queries, columns, layout, arguments.output)) as rows,
-        rows.naming_rows(),
-    ):
+    file, output = arguments.queries, arguments.output
+    rows = Input.read(file, columns, layout, output) if layout else Input.read_other(file, columns, output)
+    with contextlib.closing(rows), rows.naming_rows():
         numbers, cells = map(list, zip(*rows))
         texts, ids = [own[0] for own in cells], [own[-1] for own in cells] if arguments.query_id_column else None
         is_shown = not arguments.no_progress and len(texts) > 1000
@@ -139,29 +156,20 @@ def _scan(blocks: Iterator[Block], best: TopK, bar: Any) -> _Corpus:
     with bar:
         for block in blocks:
             best.add(unit(block.vectors), block.bounds)
-            seen.append(_Corpus(block.rows.copy(), block.ids, block.hashes, block.spans))
+            seen.append(_Corpus(block.rows.copy(), block.ids, block.spans))
             bar.update(len(block.rows))
-    rows, ids, hashes, spans = zip(*seen)
+    rows, ids, spans = zip(*seen)
     return _Corpus(
         np.concatenate(rows),
         None if ids[0] is None else [id for some in ids for id in some],
-        *(None if parts[0] is None else np.concatenate(parts) for parts in (hashes, spans)),
+        None if spans[0] is None else np.concatenate(spans),
     )
 
 
-def _cells(texts: Input, corpus: _Corpus, best: TopK, stored: VectorFile | None) -> dict[int, list[str]]:
+def _cells(texts: Input, best: TopK) -> dict[int, list[str]]:
     """The cells of each document that was found, by its place."""
-    places = {corpus.rows[place]: place for place in np.unique(best.documents).tolist()}
-    cells = {places[number]: own for number, own in texts if number in places}
-    if stored and corpus.hashes is not None:
-        for number, place in places.items():
-            text = cells[place][0] if place in cells else None
-            if text is None or text_hashes([text if stored.has_chunks else text.strip()]) != corpus.hashes[place]:
-                raise InputError(
-                    f"row {number} of {texts.name} is not the text that {stored.name} was made from; "
-                    "check --column, or bring the vectors up to date with --reuse"
-                )
-    return cells
+    found = set(np.unique(best.documents).tolist())
+    return {place: cells for place, (_, cells) in enumerate(texts) if place in found}
 
 
 def _matches(

@@ -13,7 +13,6 @@ from umekomi import BertClient, InputError, UmekomiError, measures, methods
 from umekomi.cli.asking import joined_chunks, pooling_options, prompt_options, reranked
 from umekomi.cli.files import Input, progress_bar, say
 from umekomi.files.labels import as_score, comparable
-from umekomi.files.layout import Layout
 from umekomi.files.rows import Row
 from umekomi.files.tables import text_column
 from umekomi.nearest import TopK, unit
@@ -21,6 +20,7 @@ from umekomi.nearest import TopK, unit
 Vectors = list[np.ndarray]  # of each side: the first and the second texts, or the queries and the documents
 Measures = dict[str, measures.Measure]  # The last is the one that variants are sorted by.
 Status = dict[str, Any]
+_NO_POOLING = "a classifier has no layers or poolings to choose from"
 
 
 class Task:
@@ -44,7 +44,7 @@ class Task:
         return self.measures_of(self.vectors(status, options))
 
     def vectors(self, status: Status, options: dict[str, Any]) -> Vectors:
-        raise InputError("a classifier has no layers or poolings to choose from")
+        raise InputError(_NO_POOLING)
 
     def measures_of(self, vectors: Vectors) -> Measures:
         raise NotImplementedError
@@ -151,7 +151,7 @@ class Retrieval(Task):
     def _other_documents(self) -> Iterator[str]:
         if file := self._arguments.corpus:
             columns = [text_column("--column", self._arguments.column)]
-            with contextlib.closing(Input.read(file, columns, Layout(), None)) as rows:
+            with contextlib.closing(Input.read_other(file, columns, None)) as rows:
                 yield from (text for _, (text,) in rows)
 
     def _of_ranking(self, documents: np.ndarray) -> Measures:
@@ -166,7 +166,7 @@ class Labels(Task):
 
     def measures(self, status: Status, options: dict[str, Any]) -> Measures:
         if options:
-            self.vectors(status, options)
+            raise InputError(_NO_POOLING)
         if len(labels := status["labels"]) < 2:
             raise InputError(
                 f"texts with labels need a classifier, and {status['name']} is none; choose one with --model"

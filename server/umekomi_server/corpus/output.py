@@ -118,7 +118,7 @@ class OutputFolder:
         names = []
         for file in files_under(self._location):
             if not file.base_name.startswith(_RUNNING):
-                names.append(file.base_name)
+                names += [] if file.base_name.startswith(_WRITING) else [file.base_name]
             elif file.base_name != mark:
                 if time.time() - file.mtime_ns / 1e9 < _STALE_SECONDS and not _has_died(self._read(file.base_name)):
                     raise InputError(

@@ -60,14 +60,13 @@ def _are_scores(examples: list[Example], column: str) -> bool:
     """Whole numbers may as well name classes, so for those the user is asked, unless something else tells."""
     labels = {comparable(example.label) for example in examples}
     scores = {score for score in map(as_score, labels) if score is not None}
-    are_all_numbers = all(as_score(label) is not None for label in labels)
-    # A stray "N/A" among many fractions doesn't make each of them a class.
-    if sum(score % 1 != 0 for score in scores) > (0 if are_all_numbers else len(labels) / 2) and len(scores) > 2:
-        return True
-    if not are_all_numbers or len(scores) <= 2 or scores == {0, 1, 2} or _NAMES_CLASSES.search(column):
+    # A stray "N/A" among many numbers doesn't make each of them a class.
+    if len(scores) <= max(2, len(labels) / 2) or _NAMES_CLASSES.search(column):
         return False
-    if _NAMES_SCORES.search(column):
+    if _NAMES_SCORES.search(column) or any(score % 1 for score in scores):
         return True
+    if scores == {0, 1, 2}:
+        return False
     raise InputError(
         f"the labels are {len(scores)} whole numbers from {min(scores):g} to {max(scores):g}; "
         "pass --task regression if they are scores, or --task classification if they name classes"
@@ -100,7 +99,14 @@ def _read(path: Path, arguments: argparse.Namespace) -> tuple[list[Example], str
         *([Column("--pair-column", arguments.pair_column)] if arguments.pair_column else []),
         label_column(arguments.label_column),
     ]
-    table = Table(InputFile.local(path), columns, Layout.of(arguments))
+    try:
+        table = Table(InputFile.local(path), columns, Layout.of(arguments))
+    except InputError as error:  # Only a file with no usual column of labels is looked at for one of scores.
+        scores = columns[-1]._replace(usual=("score", "スコア", "点数"))
+        try:
+            table = Table(InputFile.local(path), [*columns[:-1], scores], Layout.of(arguments))
+        except InputError:
+            raise error from None
     print(table.describe())
     examples, blank = [], 0
     for number, (*sides, label) in table:
