@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from support.corpus import SENTENCES, distinct
+from support.corpus import SENTENCES, again, distinct
 from support.processes import free_port, wait_for
 from support.reference import assert_same
 from umekomi import AsyncBertClient, BertClient, CallTimeoutError, InputError, UnreachableError
@@ -115,7 +115,7 @@ def test_one_client_works_on_both_sides_of_a_fork(tiny, client):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("taken", [0, None])
 def test_a_stream_begun_before_a_fork_goes_on_or_is_dropped_on_each_side_alone(tiny, client, taken):
-    stream = client.stream(MANY * 8, timeout=120)
+    stream = client.stream(again(MANY, 8), timeout=120)
     rows = [next(stream)]
 
     def in_the_child():

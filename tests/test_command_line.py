@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from support.corpus import SENTENCES, distinct
+from support.corpus import SENTENCES, again, distinct
 from support.processes import UMEKOMI, suspended, wait_for
 from support.reference import assert_same
 
@@ -93,7 +93,7 @@ def test_nothing_is_overwritten_unasked_and_errors_name_the_row(umekomi, tmp_pat
 
 @pytest.mark.parametrize("output", ["out.npy", "out.jsonl", "out.parquet"])
 def test_a_killed_job_goes_on_where_it_stopped_unless_something_changed(tiny, umekomi, tmp_path, output):
-    texts = distinct(700) * 90  # enough that, on a busy machine, the job isn't over before it is interrupted
+    texts = again(distinct(700), 90)  # enough that, on a busy machine, the job isn't over before it is interrupted
     (tmp_path / "in.txt").write_text("\n".join(texts), "utf-8")
     command, draft = f"encode in.txt -o {output} --pooling-layer 0 --dimensions 8", tmp_path / f"{output}.partial"
 
@@ -142,7 +142,7 @@ def started(command):
 @pytest.fixture
 def long_job(tiny, umekomi, tmp_path):
     """Its command, less the output, and its vectors."""
-    (tmp_path / "in.txt").write_text("\n".join(distinct(700) * 30), "utf-8")
+    (tmp_path / "in.txt").write_text("\n".join(again(distinct(700), 30)), "utf-8")
     return "encode in.txt --no-progress --pooling-layer 0", [tiny.expected(distinct(700), [0])] * 30
 
 

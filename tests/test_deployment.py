@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from support.corpus import distinct
+from support.corpus import again, distinct
 from support.processes import UMEKOMI, UMEKOMI_SERVER, free_port
 from support.reference import assert_same
 from umekomi import BertClient, SetupError
@@ -40,7 +40,7 @@ def test_behind_haproxy_a_server_is_killed_under_load_and_no_client_notices(tiny
                 address = dataclasses.replace(Address.parse(first.address), port=port).connection_string
                 clients = [BertClient(address, connect_timeout=30) for _ in range(4)]
                 assert {client.status()["pid"] for client in clients} == {first.pid, second.pid}
-                streams = [client.stream(texts * 8) for client in clients]
+                streams = [client.stream(again(texts, 8)) for client in clients]
                 begun = [list(itertools.islice(stream, 700)) for stream in streams]
                 os.kill(first.pid, signal.SIGKILL)
                 assert_same(BertClient(address).encode(texts), tiny.expected(texts))

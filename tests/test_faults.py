@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from support import checkpoints
-from support.corpus import SENTENCES, distinct
+from support.corpus import SENTENCES, again, distinct
 from support.processes import (
     UMEKOMI_SERVER,
     dealer,
@@ -207,7 +207,7 @@ def test_two_model_workers_share_one_queue_and_neither_holds_up_the_other(tiny):
 def test_a_job_rides_out_a_restart_but_not_a_change_of_model(tiny):
     port = free_port()
     with BertClient(f"127.0.0.1:{port}") as client:
-        stream = client.stream(itertools.cycle(MANY))
+        stream = client.stream(itertools.cycle(again(MANY, 40)))
         for ending in (signal.SIGKILL, signal.SIGTERM):
             server = Server(tiny.folder, precision="float32", port=port)
             assert_same(list(itertools.islice(stream, 7000)), [tiny.expected(MANY)] * 10)

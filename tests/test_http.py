@@ -195,5 +195,6 @@ def test_with_a_key_and_a_certificate_and_sigterm_in_the_middle(tiny, tmp_path):
 def test_schemathesis_finds_no_500(server, tmp_path):
     command = [Path(sysconfig.get_path("scripts"), "schemathesis"), "run", f"{server.http_url}/openapi.json"]
     flags = "--checks not_a_server_error --max-examples 25 --seed 0 --phases examples,coverage,fuzzing"
+    flags += " --suppress-health-check filter_too_much"  # It throws away most of what it makes for a path's id.
     run = subprocess.run([*command, *flags.split()], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -52,7 +52,7 @@ def test_each_architecture_matches_float32_in_batches_of_every_size(tmp_path, ki
 
 def test_a_full_gpu_gives_right_vectors_or_an_error_and_then_recovers(tmp_path):
     model = checkpoints.bert_folder(tmp_path, **BASE)
-    texts = [LONG[:300]] * 12
+    texts = [LONG[:300] + " " * count for count in range(12)]
 
     def leave(free):
         torch.cuda.empty_cache()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from support import checkpoints
-from support.corpus import distinct
+from support.corpus import again, distinct
 from support.processes import is_gone, suspended, wait_for
 from support.reference import assert_same
 from umekomi import ModelChangedError, SetupError, UnknownModelError
@@ -93,7 +93,7 @@ def test_http_requests_finish_on_the_models_they_began_with_whether_replaced_or_
 
 
 def test_a_stream_gets_only_the_old_models_rows_and_a_removed_model_finishes_its_chunks(tiny, config, server, client):
-    stream = client.stream(itertools.cycle(TEXTS))
+    stream = client.stream(itertools.cycle(again(TEXTS, 12)))
     rows = [next(stream)]
     with ThreadPoolExecutor() as pool:
         with suspended(*pids(client, "second", "model")):

@@ -84,7 +84,9 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("texts", [[LONG * 20], [""] * 128], ids=["many tokens", "many texts"])
+@pytest.mark.parametrize(
+    "texts", [[LONG * 20], [" " * count for count in range(90)]], ids=["many tokens", "many texts"]
+)
 def test_no_tensor_holds_many_tokens_times_the_vocabulary(tmp_path, texts):
     entries = [*checkpoints.vocabulary(), *(f"##語{number}" for number in range(100_000))]
     architectures.save(tmp_path / "splade", "BERT", "ForMaskedLM", entries=entries)

@@ -39,6 +39,11 @@ def distinct(count, seed=0):
     return [f"{number}番、{chooser.choice(SENTENCES)}" for number in range(count)]
 
 
+def again(texts, times):
+    """The texts so many times, each time with more spaces inside. They give the same tokens, and yet are all sent."""
+    return [text.replace("、", "、" + " " * turn, 1) for turn in range(times) for text in texts]
+
+
 def data(name):
     if not os.environ.get("UMEKOMI_DATA"):
         pytest.skip("needs the public data: set UMEKOMI_DATA")
