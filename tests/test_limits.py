@@ -98,7 +98,8 @@ def test_a_client_that_stops_reading_holds_up_only_itself_and_loses_nothing(tiny
     answers = [
         np.frombuffer(b"".join(frames), np.float32).reshape(128, -1) for kind, _, _, frames in replies if kind != BUSY
     ]
-    assert len(answers) > 64
+    # ZeroMQ's queue took more than the server itself holds. It doesn't promise to take all 64 of its high-water mark.
+    assert sum(answer.nbytes for answer in answers) > 4 * CAPACITY
     assert_same(answers, [tiny.expected(MANY[:128], [0] * 4)] * len(answers))
     wait_for(lambda: client.status()["queues"]["held_bytes"] == 0)
 
