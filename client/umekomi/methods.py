@@ -16,7 +16,7 @@ from umekomi.cosines import Cosines
 from umekomi.entities import entities_of
 from umekomi_shared.errors import InputError
 from umekomi_shared.messages import RequestKind
-from umekomi_shared.option_types import Number
+from umekomi_shared.option_types import COUNT
 from umekomi_shared.options import Options
 from umekomi_shared.results import (
     ChunkVectors,
@@ -115,7 +115,7 @@ def similarity(texts: Texts, others: Texts | None = None, **options: Any) -> Cal
 
 def rerank(query: str, texts: Texts, top: int | None = None, **options: Any) -> Call[list[Ranked]]:
     """The texts with a cross-encoder's score of each against the query, best first. `top` keeps only so many."""
-    top = None if top is None else Number(int, 1, 2**31).check("top", top)
+    top = None if top is None else COUNT.check("top", top)
     is_tokenized = bool(options.get("is_tokenized"))
     (first,) = checked_list([query], is_tokenized, "query")
     given: list[Any] = checked_list(texts, is_tokenized)

@@ -57,6 +57,9 @@ class Number:
         return {"type": "integer" if self.kind is int else "number", "minimum": self.minimum, "maximum": self.maximum}
 
 
+COUNT = Number(int, 1, 2**31)
+
+
 @dataclass(frozen=True)
 class OneOrMore:
     """One number or a list of them, which becomes a tuple."""

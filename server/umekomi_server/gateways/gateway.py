@@ -31,7 +31,6 @@ from umekomi_server.processes.messages import (
 )
 from umekomi_server.serving.pending import ANONYMOUS
 from umekomi_server.settings import ServerSettings
-from umekomi_shared.model_names import requested_model, unknown_model
 
 MAX_HTTP_CONNECTIONS = 2048
 _RUNNING_PER_USER = 4
@@ -87,16 +86,17 @@ class Gateway:
         """Wait until the server's models are ready, and its users known."""
         await self._has_routes.wait()
 
+    @property
+    def default_route(self) -> Route:
+        return next(iter(self.routes.values()))
+
     def user_of(self, bearer_key: str) -> HttpUser | None:
         """The time that it takes to look up a digest, unlike that to compare keys, tells nothing of a key."""
         return self._users.get(hashlib.sha256(bearer_key.encode()).digest())
 
     @contextlib.contextmanager
-    def holding(self, model: Any) -> Iterator[Route]:
-        """The model that is served under this name now. It stays loaded within the block, whatever a reload does."""
-        name = requested_model(model) or next(iter(self.routes))
-        if (route := self.routes.get(name)) is None:
-            raise unknown_model(name, self.routes)
+    def holding(self, route: Route) -> Iterator[Route]:
+        """The model stays loaded within the block, whatever a reload does."""
         self._holds[route] += 1
         try:
             yield route

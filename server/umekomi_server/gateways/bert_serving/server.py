@@ -139,7 +139,7 @@ class BertServingServer:
         if len(body) > self._settings.max_message_bytes:
             raise LimitError.of_message(len(body), self._settings.max_message_bytes, None)
         await self._gateway.started()
-        with self._gateway.holding(None) as route:
+        with self._gateway.holding(self._gateway.default_route) as route:
             async with self._gateway.job(route, caller, holding, len(body)) as job:
                 return await _encoded(await read_json(body, self._settings.max_message_bytes, job.hold), job)
 

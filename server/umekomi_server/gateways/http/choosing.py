@@ -24,7 +24,7 @@ class Role(enum.Enum):
 
 
 class Choice(NamedTuple):
-    name: str  # of a served model
+    route: Route
     prompt_kinds: list[str]  # that followed a colon, as in embed:query
 
 
@@ -48,11 +48,11 @@ def chosen(routes: Mapping[str, Route], given_names: Iterable[Any], role: Role |
     if len(names) > 1:
         raise InputError("the address and the body name different models")
     if names:
-        return Choice(names.pop(), prompt_kinds)
+        return Choice(routes[names.pop()], prompt_kinds)
     if role is None:
-        return Choice(next(iter(routes)), prompt_kinds)
+        return Choice(next(iter(routes.values())), prompt_kinds)
     best = min(routes.values(), key=lambda route: (role_of(route) is not role, role.value not in route.methods))
-    return Choice(best.name, prompt_kinds)
+    return Choice(best, prompt_kinds)
 
 
 def set_input_type(body: dict[str, Any], kinds: Iterable[Any], route: Route) -> None:

@@ -16,8 +16,9 @@ from umekomi_server.gateways.http.endpoint import Body, Post, add_post
 from umekomi_server.gateways.http.failures import cohere_shape
 from umekomi_server.gateways.http.json_writing import Pieces, list_of, token_starts
 from umekomi_server.gateways.http.schema import BodyFields
-from umekomi_server.gateways.http.translating import COUNT, call_of, errors_naming, ranking, texts_in
+from umekomi_server.gateways.http.translating import call_of, errors_naming, ranking, texts_in
 from umekomi_server.gateways.job import Job
+from umekomi_shared.option_types import COUNT
 
 _BODY = BodyFields(["query", "documents"], ["top_n", "return_documents", "rank_fields", "max_tokens_per_doc"])
 _MOST_CHARACTERS_PER_TOKEN = 32

@@ -66,10 +66,10 @@ async def _answer(gateway: Gateway, request: Request, post: Post) -> Response:
     if not isinstance(body, dict):
         raise InputError("the body must be a JSON object")
     caller = Caller(user, f"{address} {body.pop('user', None)!a}")
-    # A request that waits for its turn keeps its model, so that one which a reload removes still answers it.
     role = post.role(body) if callable(post.role) else post.role
     choice = chosen(gateway.routes, [*_names_in_address(request), body.pop("model", None)], role)
-    route = held.enter_context(gateway.holding(choice.name))
+    # A request that waits for its turn keeps its model, so that one which a reload removes still answers it.
+    route = held.enter_context(gateway.holding(choice.route))
     name_the_model(request.scope, route.name, route.fingerprint)
     if choice.prompt_kinds:
         set_input_type(body, [*choice.prompt_kinds, body.get("input_type")], route)
@@ -119,7 +119,7 @@ def _response(parts: list[bytes]) -> Response:
 
 
 async def status_for(gateway: Gateway, request: Request) -> tuple[Route, dict[str, Any]]:
-    with gateway.holding(chosen(gateway.routes, _names_in_address(request)).name) as route:
+    with gateway.holding(chosen(gateway.routes, _names_in_address(request)).route) as route:
         status = await gateway.status(route.name)
     name_the_model(request.scope, status["name"], status["fingerprint"])
     return route, status

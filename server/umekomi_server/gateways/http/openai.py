@@ -28,10 +28,9 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     add_post(app, gateway, Post("/v1/embeddings", description, embeddings, BODY, replies.OPENAI, role=Role.EMBEDDING))
 
     def described(id: str) -> dict[str, Any]:
-        name, prompt_kinds = chosen(gateway.routes, [id])
-        set_input_type({}, prompt_kinds, gateway.routes[name])
-        fingerprint = gateway.routes[name].fingerprint
-        return {"id": id, "object": "model", "created": 0, "owned_by": "umekomi", "fingerprint": fingerprint}
+        route, prompt_kinds = chosen(gateway.routes, [id])
+        set_input_type({}, prompt_kinds, route)
+        return {"id": id, "object": "model", "created": 0, "owned_by": "umekomi", "fingerprint": route.fingerprint}
 
     @app.get("/v1/models", openapi_extra=schema.operation(replies.OPENAI_MODELS))
     async def models() -> Response:

@@ -17,7 +17,7 @@ from umekomi_server.gateways.http.endpoint import Body
 from umekomi_server.gateways.http.failures import EmptyError, WrongModelError
 from umekomi_server.gateways.http.json_writing import FLOATS, Pieces, in_brackets, items_of
 from umekomi_server.gateways.job import Job
-from umekomi_shared.option_types import Boolean, Number
+from umekomi_shared.option_types import COUNT, Boolean
 from umekomi_shared.options import options_of
 from umekomi_shared.texts import characters
 
@@ -46,7 +46,6 @@ _OTHER_NAMES = {
     "truncation_side": "truncation_direction",
 }
 _MODELS = {"rerank": "a cross-encoder", "classify": "a classifier", "encode_sparse": "a SPLADE model"}
-COUNT = Number(int, 1, 2**31)
 
 
 def options_for(method: str, body: Body, job: Job) -> dict[str, Any]:
