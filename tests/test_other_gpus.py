@@ -29,7 +29,7 @@ class WithoutTriton(Device):
         raise RuntimeError("Failed to find C compiler")
 
     def rival_ops(self, precision):
-        return [HalfOps(self.torch_device)]
+        return HalfOps(self.torch_device)
 
 
 @pytest.fixture

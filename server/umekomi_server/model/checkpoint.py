@@ -93,16 +93,15 @@ class CheckpointModel(Model):
             raise SetupError(f"{self._files.name} gives vectors that are not finite; its weights are damaged")
         encoder = None  # Only one is in memory at a time.
         for precision in precisions:
-            rivals = self.device.rival_ops(precision) if self._architecture else []
-            best: tuple[float, Ops] | None = None
-            for rival in rivals:
-                if encoder := self._accurate_encoder(weights, precision, rival, inputs, expected):
-                    timed = _LEAD * self._seconds(encoder, inputs[-1]), rival
-                    best, encoder = min(timed, best or timed, key=lambda one: one[0]), None
+            rival, rival_seconds = self.device.rival_ops(precision) if self._architecture else None, None
+            if rival and (encoder := self._accurate_encoder(weights, precision, rival, inputs, expected)):
+                rival_seconds, encoder = self._seconds(encoder, inputs[-1]), None
             encoder = self._accurate_encoder(weights, precision, None, inputs, expected)
-            if best and (encoder is None or best[0] < self._seconds(encoder, inputs[-1])):
+            if rival_seconds is not None and (
+                not encoder or _LEAD * rival_seconds < self._seconds(encoder, inputs[-1])
+            ):
                 encoder = None
-                encoder = self._accurate_encoder(weights, precision, best[1], inputs, expected)
+                encoder = self._accurate_encoder(weights, precision, rival, inputs, expected)
             if encoder:
                 return encoder
         return self._build_encoder(weights, None)

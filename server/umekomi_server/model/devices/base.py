@@ -57,9 +57,9 @@ class Device:
         """The operations for one of `fast_precisions`."""
         raise NotImplementedError
 
-    def rival_ops(self, precision: Precision) -> list[Ops]:
+    def rival_ops(self, precision: Precision) -> Ops | None:
         """Other operations in that precision. They are timed at start-up, and taken if they are clearly faster."""
-        return []
+        return None
 
     def packed_encoder(self, architecture: Architecture, ops: Ops, hidden_size: int) -> PackedEncoder:
         return PackedEncoder(architecture, ops)

@@ -65,8 +65,8 @@ class CudaDevice(Device):
 
         return TritonOps(self.torch_device)
 
-    def rival_ops(self, precision: Precision) -> list[Ops]:
-        return [HalfOps(self.torch_device)] if self._suits_triton else []
+    def rival_ops(self, precision: Precision) -> Ops | None:
+        return HalfOps(self.torch_device) if self._suits_triton else None
 
     def packed_encoder(self, architecture: Architecture, ops: Ops, hidden_size: int) -> PackedEncoder:
         if ops.max_shards:  # The shapes of its work depend on the windows' lengths, so no graph can capture it.
