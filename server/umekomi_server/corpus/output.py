@@ -69,14 +69,14 @@ class OutputFolder:
 
     def begin(self, job: str, fingerprint: str) -> np.ndarray:
         """Return the runs of rows that are done already, as their first positions and the positions after them."""
-        if self._has_parts() and (earlier := json.loads(self._read(_JOB))["fingerprint"]) != fingerprint:
+        if not (runs := self._runs()).size:
+            self._write(_JOB, json.dumps({"job": job, "fingerprint": fingerprint}))
+        elif (earlier := json.loads(self._read(_JOB))["fingerprint"]) != fingerprint:
             raise ModelChangedError(
                 f"{self._location} has a stopped job's vectors with the fingerprint {earlier}, and this model has "
                 f"{fingerprint}; use that model, or remove the folder"
             )
-        if not self._has_parts():
-            self._write(_JOB, json.dumps({"job": job, "fingerprint": fingerprint}))
-        return self._runs()
+        return runs
 
     def write(self, table: Any, record: Record) -> None:
         """A file appears only when it is whole."""
@@ -128,7 +128,7 @@ class OutputFolder:
                 self._delete(file.base_name)
         if names and (_JOB not in names or "_SUCCESS" in names):
             raise InputError(f"{self._location} is not empty; remove it, or choose another output")
-        if self._has_parts() and json.loads(self._read(_JOB))["job"] != job:
+        if any(map(_PART.fullmatch, names)) and json.loads(self._read(_JOB))["job"] != job:
             raise InputError(
                 f"{self._location} has a stopped job whose input or options were not these; remove it to start over"
             )
