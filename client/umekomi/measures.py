@@ -54,9 +54,9 @@ def spearman(first: np.ndarray, second: np.ndarray) -> Measure:
     return measure
 
 
-def confusion(true: np.ndarray, predicted: np.ndarray, classes: int, weights: np.ndarray | None = None) -> np.ndarray:
+def confusion(true: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """True labels by row, and predicted ones by column."""
-    return np.bincount(true * classes + predicted, weights, classes**2).reshape(classes, classes)
+    return np.bincount(true * classes + predicted, minlength=classes**2).reshape(classes, classes)
 
 
 def macro_f1(true: np.ndarray, predicted: np.ndarray) -> Measure:
