@@ -20,9 +20,7 @@ from umekomi_shared.options import Options
 def command(title, server, *words):
     program = [sys.executable, "-c", "from umekomi.cli.main import main; main()", *words, "--server", server.address]
     began = time.perf_counter()
-    with subprocess.Popen(
-        [*program, "--overwrite", "--no-progress"], cwd=workloads.scratch(), stderr=subprocess.PIPE
-    ) as child:
+    with subprocess.Popen([*program, "--overwrite"], cwd=workloads.scratch(), stderr=subprocess.PIPE) as child:
         said = child.stderr.read().decode().splitlines()[-1]
         _, status, usage = os.wait4(child.pid, 0)
     took = time.perf_counter() - began
